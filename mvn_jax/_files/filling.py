@@ -1,0 +1,56 @@
+"""A copy of a file with its gaps filled."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .atomic import atomic_write
+from .notation import Notation
+from .selection import Selection, choose_columns, positions
+from .source import open_source
+from .table import read_chunk
+from .text import printable
+
+
+def write_filled(
+    source: str | os.PathLike,
+    destination: str | os.PathLike,
+    selection: Selection,
+    fill: Callable[[np.ndarray], np.ndarray],
+) -> int:
+    """Copy `source`, taking each gap in the selected columns from `fill(values)`; count them."""
+    from .writers import FilledBlock, choose_writer
+
+    write = choose_writer(destination)
+    if os.path.exists(destination):
+        status = os.fstat(0) if os.fspath(source) == "-" else os.stat(source)
+        if os.path.samestat(status, os.stat(destination)):
+            name = printable(os.fspath(destination))
+            raise ValueError(
+                f"{name} is the input, which is never overwritten. Choose another name."
+            )
+    file = open_source(source, Notation.with_codes(selection.missing))
+    columns = positions(choose_columns([file], selection)[0], file.names, file.label)
+    count = 0
+
+    def filled_blocks() -> Iterator[FilledBlock]:
+        nonlocal count
+        start = 0
+        for block, _ in file.verbatim_blocks():
+            selected: Any = (
+                block[:, columns] if isinstance(block, np.ndarray) else block.select(columns)
+            )
+            values = read_chunk(file, selected, columns, start, weighted=False).values
+            gaps = np.isnan(values)
+            if gaps.any():
+                values = np.where(gaps, fill(values), values)
+                gaps &= ~np.isnan(values)
+            count += int(gaps.sum())
+            yield FilledBlock(block, start, values, gaps)
+            start += len(block)
+
+    with atomic_write(destination) as temporary:
+        write(temporary, file, columns, filled_blocks())
+    return count

@@ -1,0 +1,111 @@
+"""One or many files as a single stream of checked numbers."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .notation import Notation
+from .selection import Selection, choose_columns, positions
+from .source import Source, open_source
+
+# One thread splits a file into cells and these convert them. More would only wait.
+_CONVERTERS = min(3, os.cpu_count() or 1)
+
+
+class Chunk(NamedTuple):
+    values: np.ndarray  # (m, d) float64, with NaN in the gaps
+    weights: np.ndarray | None  # (m,) float64
+
+
+class Table:
+    """The `columns` in use, why the others are `left_out`, and `notes` on how files were read."""
+
+    def __init__(self, sources: Sequence[Source], selection: Selection) -> None:
+        used, self.left_out = choose_columns(sources, selection)
+        self.columns = tuple(used)
+        self.notes = [note for source in sources for note in source.notes]
+        self._weighted = selection.weights is not None
+        wanted = used if selection.weights is None else [*used, selection.weights]
+        self._parts = []
+        for source in sources:
+            try:
+                columns = positions(wanted, source.names, source.label)
+            except ValueError as error:
+                lacking = set(wanted) - set(source.names)
+                other = max(sources, key=lambda other: len(lacking.intersection(other.names)))
+                raise ValueError(
+                    f"{error} It does not match {other.label}. Give the files the same columns,"
+                    " or choose those they share with --columns."
+                ) from None
+            self._parts.append((source, columns))
+
+    def chunks(self, progress: bool = False) -> Iterator[Chunk]:
+        """Read the rows in order, from the start. `progress` shows a bar on a terminal."""
+        pending: deque[Future[Chunk]] = deque()
+        with ThreadPoolExecutor(_CONVERTERS) as pool, closing(self._blocks(progress)) as blocks:
+            for block in blocks:
+                pending.append(pool.submit(read_chunk, *block, weighted=self._weighted))
+                if len(pending) > _CONVERTERS:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _blocks(self, progress: bool) -> Generator[tuple[Source, Any, list[int], int], None, None]:
+        sizes = [source.path.stat().st_size for source, _ in self._parts]
+        with _progress_bar(sum(sizes), progress and sys.stderr.isatty()) as advance:
+            for (source, columns), size in zip(self._parts, sizes, strict=True):
+                start, done = 0, 0.0
+                for block, share in source.blocks(columns):
+                    if len(block):
+                        yield source, block, columns, start
+                    advance(size * (share - done))
+                    start, done = start + len(block), share
+
+
+def open_table(paths: Sequence[str | os.PathLike], selection: Selection = Selection()) -> Table:  # noqa: B008
+    """Look at the start of each file and choose the columns. The path "-" is standard input."""
+    if not paths:
+        raise ValueError("There is no file to read. Name at least one.")
+    notation = Notation.with_codes(selection.missing)
+    return Table([open_source(path, notation) for path in paths], selection)
+
+
+def read_chunk(source: Source, block: Any, columns: list[int], start: int, weighted: bool) -> Chunk:
+    """Convert and check a block. Its last column holds the weights, if there are any."""
+    values, weights = source.numbers(block, columns, start), None
+    if weighted:
+        values, weights = values[:, :-1], values[:, -1]
+        gaps = np.flatnonzero(np.isnan(weights))
+        weights[gaps[np.isnan(values[gaps]).all(axis=1)]] = 0  # An empty row needs no weight.
+        for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+            weight = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
+            problem = f"the weight is {weight}. Weights must be finite and not negative."
+            raise source.cell_error(start + int(row), columns[-1], problem)
+    infinite = np.isinf(values)
+    if infinite.any():
+        if weights is not None:  # A row of weight zero is as good as absent.
+            values[infinite] = np.nan
+            infinite[weights == 0] = False
+        for row, j in np.argwhere(infinite)[:1]:
+            problem = "the value is infinite. Correct it, or pass --missing=inf,-inf."
+            raise source.cell_error(start + int(row), columns[j], problem)
+    return Chunk(values, weights)
+
+
+@contextmanager
+def _progress_bar(total_bytes: int, shown: bool) -> Iterator[Callable[[float], object]]:
+    if not shown:
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        desc="Reading", total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False
+    ) as bar:
+        yield lambda size: bar.update(int(size))
