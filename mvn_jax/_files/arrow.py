@@ -36,15 +36,15 @@ class ArrowSource(Source):
             problem = "it holds no numbers. Leave the column out."
             raise self.cell_error(start, column, problem) from None
         decimal = self.notation.decimal
-        with suppress(pa.ArrowInvalid):  # Most files need no cleaning.
-            plain = _swap_marks(cells) if decimal == "," else cells
-            plain[:64].cast(pa.float64())  # A cast does not stop at its first failure.
-            return _copy(plain.cast(pa.float64()), out)
+        if decimal != ",":
+            with suppress(pa.ArrowInvalid):  # Most columns need no cleaning.
+                cells[:64].cast(pa.float64())  # A cast does not stop at its first failure.
+                return _copy(cells.cast(pa.float64()), out)
 
         cells = pc.replace_substring(pc.utf8_trim(cells, PADDING), "\u2212", "-")
         foreign = {".": ".*,.*", ",": r".*\..*", "": AMBIGUOUS}[decimal]
-        good = _matches(cells, NUMBER) & ~_matches(cells, foreign)
-        gaps = _matches(cells, "|".join(map(re.escape, self.notation.gap_words)))
+        good = matches(cells, NUMBER) & ~matches(cells, foreign)
+        gaps = matches(cells, "|".join(map(re.escape, self.notation.gap_words)))
         bad = ~(good | gaps | _flags(cells.is_null()))
         if bad.any():
             row = int(bad.argmax())
@@ -66,17 +66,7 @@ def from_numpy(vector: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(kind, len(vector), [None, pa.py_buffer(data)])
 
 
-def _swap_marks(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Exchange commas and points, so that decimal commas parse and points do not."""
-    table, swapped = bytes.maketrans(b",.", b".,"), []
-    for part in cells.chunks:
-        valid, offsets, text = part.buffers()
-        buffers = [valid, offsets, pa.py_buffer(bytes(text).translate(table))]
-        swapped.append(pa.Array.from_buffers(part.type, len(part), buffers, offset=part.offset))
-    return pa.chunked_array(swapped, cells.type)
-
-
-def _matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
+def matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
     return _flags(pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True))
 
 

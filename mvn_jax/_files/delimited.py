@@ -1,18 +1,21 @@
-"""CSV and other delimited text. Cells are read as text, so no type guessed early can lose one."""
+"""CSV and other delimited text."""
 
 import csv
+import gzip
 import io
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
-from .arrow import ArrowSource
+from .arrow import ArrowSource, matches
 from .layout import find_layout, is_filler, split_rows
 from .notation import BLANK, NUMBERS, ROW_INDEX, Notation, is_number
 from .source import CHUNK_BYTES, unique_names
@@ -37,7 +40,7 @@ class DelimitedSource(ArrowSource):
         except ValueError as error:
             raise ValueError(f"{label} {error}") from None
         self.preamble = "".join(lines[: layout.data_line]).encode()
-        self._has_rows = any(line.strip() for line in lines[layout.data_line :])
+        self._keys = [str(j) for j in range(layout.width)]
 
         header = layout.header or [""] * layout.width
         columns = [[row[j] for row in layout.sample] for j in range(layout.width)]
@@ -60,18 +63,18 @@ class DelimitedSource(ArrowSource):
             self.notes.append(f"{label}: commas are read as decimal marks")
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
+    def _open(self) -> Iterator[tuple[io.BufferedReader, Any]]:
         """The file as stored, and its content."""
         try:
-            with pa.OSFile(str(self.path)) as file:
-                yield file, pa.CompressedInputStream(file, "gzip") if self.gzipped else file
-        except (UnicodeDecodeError, pa.ArrowInvalid) as error:
-            if isinstance(error, UnicodeDecodeError) or "UTF8" in str(error):
-                problem = "is not UTF-8 text, Parquet or .npy. Save it as CSV in UTF-8."
-            else:
-                problem = "has a row that never ends. Look for a quote that is not closed."
+            with self.path.open("rb") as file:
+                yield file, gzip.GzipFile(fileobj=file) if self.gzipped else file
+        except UnicodeDecodeError:
+            problem = "is not UTF-8 text, Parquet or .npy. Save it as CSV in UTF-8."
             raise ValueError(f"{self.label} {problem}") from None
-        except OSError:
+        except pa.ArrowInvalid:
+            problem = "has a row that never ends. Look for a quote that is not closed."
+            raise ValueError(f"{self.label} {problem}") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error):
             raise ValueError(f"{self.label} is damaged or cut short. Copy it again.") from None
 
     @contextmanager
@@ -79,83 +82,87 @@ class DelimitedSource(ArrowSource):
         with self._open() as (_, content), io.TextIOWrapper(content, "utf-8", newline="") as text:
             yield text
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[tuple[pa.Table, float]]:
-        # Gaps that Arrow spots while it splits the rows spare their column the slower cleaning.
-        words = self.notation.gap_words
-        return self._blocks(columns, sorted(words | {word.upper() for word in words}))
-
-    def verbatim_blocks(self) -> Iterator[tuple[pa.Table, float]]:
-        return self._blocks(range(len(self.names)), [])
-
-    def _blocks(self, columns: Sequence[int], gaps: list[str]) -> Iterator[tuple[pa.Table, float]]:
-        if not self._has_rows:
-            return
+    def blocks(
+        self, columns: Sequence[int], verbatim: bool = False
+    ) -> Iterator[tuple[pa.Table, float]]:
+        size, start = self.path.stat().st_size, 0
         with self._open() as (file, content):
-            size, batches, start, held = file.size(), [], 0, 0
             content.read(len(self.preamble))
-            for batch in self._batches(content, gaps):
-                self._check_quotes(batch, start)
-                batches.append(batch)
-                start, held = start + len(batch), held + batch.get_total_buffer_size()
-                if held >= 2 * CHUNK_BYTES:
-                    yield pa.Table.from_batches(batches).select(columns), file.tell() / size
-                    batches, held = [], 0
-            if batches:
-                yield pa.Table.from_batches(batches).select(columns), 1.0
+            while piece := _read_rows(content):
+                table = None if verbatim else self._as_numbers(piece, columns)
+                if table is None:
+                    table = self._as_text(piece, start)
+                if b'"' in piece:
+                    self._check_quotes(table, start)
+                yield table.select([self._keys[j] for j in columns]), file.tell() / size
+                start += len(table)
 
-    def _batches(self, content: pa.NativeFile, gaps: list[str]) -> Iterator[pa.RecordBatch]:
-        ragged: list[tuple[int, str, int]] = []
-        skipped, separator = 0, self.layout.separator
+    def _as_numbers(self, piece: bytes, columns: Sequence[int]) -> pa.Table | None:
+        """The fast way, on all cores. It gives up at the first cell that needs a closer look."""
+        numeric = {self._keys[j]: pa.float64() for j in columns}
+        gaps = self.notation.gap_words
+        convert = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(self._keys, pa.string()) | numeric,
+            include_columns=self._keys if b'"' in piece else list(numeric),
+            null_values=sorted(gaps | {word.upper() for word in gaps} | {w.title() for w in gaps}),
+            decimal_point=self.notation.decimal or ".",
+        )
+        try:
+            return self._split(piece, convert)
+        except pa.ArrowInvalid:
+            return None
+
+    def _as_text(self, piece: bytes, start: int) -> pa.Table:
+        ragged: list[pyarrow.csv.InvalidRow] = []
 
         def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
-            nonlocal skipped
-            if self._is_padding(row.text):
-                skipped += 1
-                return "skip"
-            ragged.append((row.number - 1 - skipped, row.text, row.actual_columns))
-            return "error"
+            ragged.append(row)
+            return "skip" if self._is_padding(row.text) else "error"
 
-        keys = [str(j) for j in range(self.layout.width)]
+        piece.decode()  # Fails more clearly than Arrow does on text that is not UTF-8.
+        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._keys, pa.string()))
         try:
-            yield from pyarrow.csv.open_csv(
-                content,
-                pyarrow.csv.ReadOptions(
-                    column_names=keys, block_size=self._block_size, use_threads=False
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=separator, newlines_in_values=True, invalid_row_handler=on_ragged
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(keys, pa.string()),
-                    null_values=gaps,
-                    strings_can_be_null=True,
-                ),
-            )
+            return self._split(piece, convert, on_ragged)
         except pa.ArrowInvalid:
-            if not ragged:
+            if not ragged or self._is_padding(ragged[-1].text):
                 raise
-            row, text, cells = ragged[0]
-            raise ValueError(
-                f"{self.label}, {self.place(row)}: the table has {len(keys)} columns, but"
-                f" {quoted(text)} has {cells}. Correct or delete the row, and put quotes around"
-                " cells that hold the separator."
-            ) from None
+        row = ragged[-1]
+        raise ValueError(
+            f"{self.label}, {self.place(start + row.number - len(ragged))}: the table has"
+            f" {row.expected_columns} columns, but {quoted(row.text)} has {row.actual_columns}."
+            " Correct or delete the row, and put quotes around cells that hold the separator."
+        )
+
+    def _split(self, piece: bytes, convert: Any, on_ragged: Callable | None = None) -> pa.Table:
+        # Only a single thread can number the ragged rows.
+        read = pyarrow.csv.ReadOptions(
+            column_names=self._keys, block_size=self._block_size, use_threads=on_ragged is None
+        )
+        parse = pyarrow.csv.ParseOptions(
+            delimiter=self.layout.separator,
+            newlines_in_values=b'"' in piece,
+            invalid_row_handler=on_ragged,
+        )
+        return pyarrow.csv.read_csv(pa.BufferReader(piece), read, parse, convert)
 
     def _is_padding(self, text: str) -> bool:
         return is_filler(text.replace(self.layout.separator, "").strip())
 
-    def _check_quotes(self, batch: pa.RecordBatch, start: int) -> None:
+    def _check_quotes(self, table: pa.Table, start: int) -> None:
         """A quote that is not closed in a text column would swallow the rows after it."""
-        separator = re.escape(self.layout.separator)
-        whole_row = rf"[\r\n]([^\r\n{separator}]*{separator}){{{min(self.layout.width - 1, 500)}}}"
-        for j, kind in enumerate(self.kinds):
-            if kind != NUMBERS and b"\n" in bytes(batch[j].buffers()[2]):
-                found = pc.indices_nonzero(pc.match_substring_regex(batch[j], whole_row))
-                for row in found.to_pylist():
-                    cell = batch[j][row].as_py()
-                    if any(map(is_number, re.split(f"[\r\n{separator}]", cell)[1:])):
-                        problem = f"{quoted(cell)} runs on into the next rows. Close its quote."
-                        raise self.cell_error(start + row, j, problem)
+        separator = self.layout.separator
+        for j, cells in enumerate(table.columns):
+            if cells.type == pa.string():
+                for row in np.flatnonzero(
+                    matches(cells, rf"(?s).*[\r\n].*[{separator}].*")
+                ).tolist():
+                    for line in cells[row].as_py().splitlines()[1:]:
+                        parts = line.split(separator)
+                        if len(parts) == self.layout.width and any(map(is_number, parts)):
+                            problem = (
+                                f"the cell runs on into the row {quoted(line)}. Close its quote."
+                            )
+                            raise self.cell_error(start + row, j, problem)
 
     def place(self, row: int) -> str:
         """Empty lines and line breaks in cells are not rows, so the line has to be looked up."""
@@ -172,3 +179,14 @@ class DelimitedSource(ArrowSource):
                 for line in islice(lines, row, None):
                     return f"row {row + 1} (line {line})"
         return super().place(row)
+
+
+def _read_rows(content: io.BufferedReader) -> bytes:
+    """The next few megabytes, up to the end of a row."""
+    parts = [content.read(2 * CHUNK_BYTES), content.readline()]
+    quotes = sum(part.count(b'"') for part in parts if b'"' in part)
+    # An odd count is a line break inside a cell or, if it stays odd, a lone mark such as 5".
+    while quotes % 2 and len(parts) < 10_000:
+        parts.append(content.readline())
+        quotes += parts[-1].count(b'"')
+    return b"".join(parts)

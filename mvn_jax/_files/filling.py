@@ -38,7 +38,7 @@ def write_filled(
     def filled_blocks() -> Iterator[FilledBlock]:
         nonlocal count
         start = 0
-        for block, _ in file.verbatim_blocks():
+        for block, _ in file.blocks(range(len(file.names)), verbatim=True):
             selected: Any = (
                 block[:, columns] if isinstance(block, np.ndarray) else block.select(columns)
             )

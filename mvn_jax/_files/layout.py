@@ -71,9 +71,13 @@ def _find_separator(lines: list[str], notation: Notation) -> str:
     masked = [_DECIMAL_COMMA.sub(r"\1\2.\3", line) for line in lines]
     marks = {mark for mark in ";\t|" if 4 * sum(mark in line for line in masked) > len(masked)}
     if marks:
-        # A title would mislead the sniffer, but a header may be all that tells `a,b;c` apart.
-        titled = "," not in masked[0] or len({line.count(",") for line in masked}) > 1
-        separator = _sniff(list(dropwhile(marks.isdisjoint, masked)) if titled else masked)
+        # The sniffer is misled by a title, and by commas in the names above rows that have none.
+        rows = list(dropwhile(marks.isdisjoint, masked))
+        if "," in masked[0] and len({line.count(",") for line in masked}) == 1:
+            rows = masked  # Only the header tells that `1,a;b;c` is two cells.
+        elif len(rows) > 1 and "," not in "".join(rows[1:]):
+            rows = rows[1:]
+        separator = _sniff(rows)
         if separator != ",":
             return separator
     first = next((i for i, line in enumerate(masked) if is_number(line)), None)

@@ -26,7 +26,9 @@ class NpySource(Source):
             raise ValueError(f"{self.label} holds {array.dtype} of shape {array.shape}. {remedy}")
         return array[:, None] if array.ndim == 1 else array
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[tuple[np.ndarray, float]]:
+    def blocks(
+        self, columns: Sequence[int], verbatim: bool = False
+    ) -> Iterator[tuple[np.ndarray, float]]:
         step = max(1, CHUNK_BYTES // (8 * len(self.names)))
         everything = list(columns) == list(range(len(self.names)))
         for start in range(0, self.rows, step):

@@ -35,7 +35,9 @@ class ParquetSource(ArrowSource):
             problem = "is a damaged or incomplete Parquet file. Write or copy it again."
             raise ValueError(f"{self.label} {problem}") from None
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[tuple[pa.Table, float]]:
+    def blocks(
+        self, columns: Sequence[int], verbatim: bool = False
+    ) -> Iterator[tuple[pa.Table, float]]:
         names, done = [self.schema.field(column).name for column in columns], 0
         with self._open() as file:
             for batch in file.iter_batches(max(1, CHUNK_BYTES // (8 * len(names))), columns=names):

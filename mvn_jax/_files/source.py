@@ -28,13 +28,12 @@ class Source:
         self.path, self.label, self.notation = path, label, notation
         self.notes: list[str] = []
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[tuple[Any, float]]:
-        """These columns in blocks of rows, each with the share of the file read so far."""
-        raise NotImplementedError
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[tuple[Any, float]]:
+        """These columns in blocks of rows, each with the share of the file read so far.
 
-    def verbatim_blocks(self) -> Iterator[tuple[Any, float]]:
-        """Every column, with gaps spelled as in the file."""
-        return self.blocks(range(len(self.names)))
+        Text may come converted to numbers already, unless `verbatim`.
+        """
+        raise NotImplementedError
 
     def numbers(self, block: Any, columns: Sequence[int], start: int) -> np.ndarray:
         """A block whose first row is `start` as a new float64 array, with NaN in the gaps."""

@@ -14,8 +14,7 @@ from .notation import Notation
 from .selection import Selection, choose_columns, positions
 from .source import Source, open_source
 
-# One thread splits a file into cells and these convert them. More would only wait.
-_CONVERTERS = min(3, os.cpu_count() or 1)
+_CONVERTERS = 2  # Threads that convert and check blocks while the next one is read.
 
 
 class Chunk(NamedTuple):

@@ -147,11 +147,11 @@ def test_errors_name_file_cause_and_place(tmp_path, content, message):
         (b"1;oops;z", r"row 200001 \(line 200002\), column 'b'"),
         (b"1;2", r"row 200001 \(line 200002\)"),
         (b'1;2;"z\n3;4;z', "row 200001 .* Close its quote"),
-        (b"1;2;\xe9", "UTF-8"),
+        (b"1;\xe9;z", "UTF-8"),
     ],
 )
 def test_a_late_row_is_read_as_carefully_as_the_first(tmp_path, monkeypatch, last, outcome):
-    monkeypatch.setattr("mvn_jax._files.delimited.CHUNK_BYTES", 1)
+    monkeypatch.setattr("mvn_jax._files.delimited.CHUNK_BYTES", 1 << 18)
     path = save(tmp_path, b"a;b;t\n" + b"10;20;text\n" * 200_000 + last + b"\n")
     if isinstance(outcome, str):
         with pytest.raises(ValueError, match=outcome):
@@ -186,3 +186,10 @@ def test_reference_datasets_with_decimal_commas(tmp_path, name):
     path = DATA / f"{name}.csv"
     european = save(tmp_path, path.read_text().replace(",", ";").replace(".", ","))
     assert_array_equal(read(european)[1], read(path)[1])
+
+
+@pytest.mark.parametrize("note", ['"two\nlines"', '5" wide', "plain"])
+def test_rows_are_not_cut_between_blocks(tmp_path, monkeypatch, note):
+    monkeypatch.setattr("mvn_jax._files.delimited.CHUNK_BYTES", 11)
+    path = save(tmp_path, "x,note\n" + "".join(f"{i},{note}\r\n" for i in range(40)) + "\n" * 60)
+    assert_array_equal(read(path)[1][:, 0], np.arange(40))
