@@ -183,7 +183,7 @@ class DelimitedSource(ArrowSource):
 
 def _read_rows(content: io.BufferedReader) -> bytes:
     """The next few megabytes, up to the end of a row."""
-    parts = [content.read(2 * CHUNK_BYTES), content.readline()]
+    parts = [content.read(CHUNK_BYTES), content.readline()]
     quotes = sum(part.count(b'"') for part in parts if b'"' in part)
     # An odd count is a line break inside a cell or, if it stays odd, a lone mark such as 5".
     while quotes % 2 and len(parts) < 10_000:
