@@ -1,0 +1,9 @@
+"""Maximum likelihood for the multivariate normal, on JAX.
+
+The public names are listed in `__init__.pyi`. Each loads on first use, so that
+`mvn-jax --help` does not wait for JAX.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""The mathematics. It knows nothing of frames, parsing or printing."""

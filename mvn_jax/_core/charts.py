@@ -1,0 +1,211 @@
+"""Local coordinates: what a step means, near the current point, in terms that have no units.
+
+A chart offers the loop and `verify` four things: the Gaussian at a point, a zero step, the point
+that a step leads to, and the basis and gradient at a point.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mvn_jax._core import rounding
+from mvn_jax._core.gaussian import Point, to_scale_tril
+from mvn_jax._core.linalg import Array, PyTree, probes, solve_lower, times_transpose
+
+Loss = Callable[[Point], Array]
+
+# Up to here the metric of a model is a full matrix, and beyond it only the diagonal.
+DENSE_METRIC_PARAMETERS = 128
+
+
+class Survey(NamedTuple):
+    """What a chart finds at a point."""
+
+    basis: PyTree
+    value: Array
+    gradient: PyTree  # in local coordinates
+    noise: Array  # the rounding error that the parameters add to the gradient
+    at_boundary: Array | None  # per parameter: it has lost its effect, as s does in s^2 at zero
+
+
+class Step(NamedTuple):
+    """(u, A) in m + L u and L T(A), where T takes the lower triangle and exponentiates its diagonal."""
+
+    mean: Array
+    factor: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CholeskyChart:
+    """Any covariance, with a free or a known mean. A point is the mean and the Cholesky factor."""
+
+    free_mean: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def gaussian(self, point: Point) -> Point:
+        return point
+
+    def params(self, point: Point) -> PyTree:
+        cov = {"cov": times_transpose(point.scale_tril)}
+        return {"mean": point.mean} | cov if self.free_mean else cov
+
+    def origin(self, point: Point) -> Step:
+        return Step(jnp.zeros_like(point.scale_tril[0]), jnp.zeros_like(point.scale_tril))
+
+    def free(self, point: Point) -> np.ndarray:
+        """Which entries of a flattened step are parameters."""
+        d = len(point.scale_tril)
+        return np.concatenate([np.full(d, self.free_mean), np.tri(d, dtype=bool).ravel()])
+
+    def move(self, point: Point, basis: None, step: Step) -> Point:
+        mean = point.mean + point.scale_tril @ step.mean if self.free_mean else point.mean
+        return Point(mean, point.scale_tril @ to_scale_tril(step.factor))
+
+    def survey(self, point: Point, loss: Loss) -> Survey:
+        local_loss = jax.value_and_grad(lambda step: loss(self.move(point, None, step)))
+        value, gradient = local_loss(self.origin(point))
+        return Survey(None, value, gradient, jnp.zeros_like(value), None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ModelChart:
+    """The parameters of a model. A point is all of them in one vector.
+
+    Steps are whitened by the Fisher information, so the gradient is the Fisher scoring step.
+    """
+
+    constants: tuple[Any, ...]
+    build: Callable[..., tuple[Array, Array]] = dataclasses.field(metadata={"static": True})
+    report: Callable[..., PyTree] | None = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    def unflatten(self, point: Array) -> PyTree:
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
+        parts = zip([0, *ends], ends, self.shapes, strict=False)
+        return self.structure.unflatten(
+            point[start:end].reshape(shape) for start, end, shape in parts
+        )
+
+    def moments(self, point: Array) -> tuple[Array, Array]:
+        mean, cov = (
+            jnp.asarray(part, point.dtype)
+            for part in self.build(self.unflatten(point), *self.constants)
+        )
+        cov = jnp.atleast_2d(cov)
+        return (jnp.broadcast_to(mean, cov.shape[:1]) if mean.ndim == 0 else mean), (
+            cov + cov.T
+        ) / 2
+
+    def gaussian(self, point: Array) -> Point:
+        mean, cov = self.moments(point)
+        return Point(mean, jnp.linalg.cholesky(cov))
+
+    def params(self, point: Array) -> PyTree:
+        params = self.unflatten(point)
+        return params if self.report is None else self.report(params, *self.constants)
+
+    def origin(self, point: Array) -> Array:
+        return jnp.zeros_like(point)
+
+    def free(self, point: Array) -> np.ndarray:
+        return np.ones(len(point), bool)
+
+    def move(self, point: Array, basis: Array, step: Array) -> Array:
+        return point + _apply(basis, step)
+
+    def survey(self, point: Array, loss: Loss) -> Survey:
+        def moment_loss(moments: tuple[Array, Array]) -> tuple[Array, Array]:
+            scale_tril = jnp.linalg.cholesky(moments[1])
+            return loss(Point(moments[0], scale_tril)), scale_tril
+
+        moments, pull_back = jax.vjp(self.moments, point)
+        (value, scale_tril), slope = jax.value_and_grad(moment_loss, has_aux=True)(moments)
+        metric = self._fisher(point, moments[0].shape, scale_tril, pull_back)
+        information = metric if metric.ndim == 1 else jnp.diag(metric)
+        bend = self._bend(point, slope, _inverse_root(information), exact=metric.ndim == 2)
+        basis = scale = _inverse_root(information + bend)
+        growth = 1.0
+        if metric.ndim == 2:
+            values, axes = jnp.linalg.eigh((metric + jnp.diag(bend)) * jnp.outer(scale, scale))
+            # Directions that the model cannot tell apart keep their length.
+            stretch = _inverse_root(values, floor=8 * len(point) * rounding.epsilon(point.dtype))
+            basis, growth = scale[:, None] * (axes * stretch) @ axes.T, stretch.max()
+        noise = rounding.epsilon(point.dtype) * jnp.maximum(
+            growth, jnp.abs(point / scale).max() / 4
+        )
+        return Survey(
+            basis, value, _apply(basis.T, pull_back(slope)[0]), noise, information < 1e-8 * bend
+        )
+
+    def _fisher(
+        self,
+        point: Array,
+        mean_shape: tuple[int, ...],
+        scale_tril: Array,
+        pull_back: Callable[..., Any],
+    ) -> Array:
+        """The information of one complete row; for many parameters, an estimate of its diagonal."""
+        d, mean_size = len(scale_tril), int(np.prod(mean_shape))
+        whitener = solve_lower(scale_tril, jnp.eye(d, dtype=point.dtype))
+        precision = whitener.T @ whitener
+        batch = max(1, 2**20 // (mean_size + d * d))
+
+        def times_fisher(direction: Array) -> Array:
+            mean, cov = jax.jvp(self.moments, (point,), (direction,))[1]
+            return pull_back((mean @ precision * (d / mean_size), precision @ cov @ precision / 2))[
+                0
+            ]
+
+        def random_score(key: Array) -> Array:
+            signs = jax.random.rademacher(key, (mean_size + d * d,), point.dtype)
+            mean = signs[:mean_size].reshape(mean_shape) @ whitener * (d / mean_size) ** 0.5
+            return pull_back(
+                (mean, whitener.T @ signs[mean_size:].reshape(d, d) @ whitener / 2**0.5)
+            )[0]
+
+        if len(point) <= DENSE_METRIC_PARAMETERS:
+            return _map(times_fisher, jnp.eye(len(point), dtype=point.dtype), batch)
+        return (_map(random_score, jax.random.split(jax.random.key(0), 24), batch) ** 2).mean(
+            axis=0
+        )
+
+    def _bend(self, point: Array, slope: PyTree, scale: Array, exact: bool) -> Array:
+        """The size of the curvature, per parameter, that comes from `build` not being linear.
+
+        The information alone vanishes where a variance written as s^2 or exp(t) runs to zero,
+        and would stretch steps without bound there.
+        """
+        signs = (np.eye(len(point)) if exact else probes(len(point)).T).astype(point.dtype)
+
+        def pulled_back(point: Array) -> Array:
+            return jax.vjp(self.moments, point)[1](slope)[0]
+
+        def along(signs: Array) -> Array:
+            return signs * jax.jvp(pulled_back, (point,), (scale * signs,))[1]
+
+        batch = max(1, 2**20 // sum(part.size for part in slope))
+        return jnp.abs(_map(along, signs, batch).sum(axis=0)) / scale
+
+
+Chart = CholeskyChart | ModelChart
+
+
+def _map(function: Callable[[Array], Array], inputs: Array, batch: int) -> Array:
+    if batch >= len(inputs):
+        return jax.vmap(function)(inputs)
+    return lax.map(function, inputs)
+
+
+def _apply(basis: Array, vector: Array) -> Array:
+    return basis * vector if basis.ndim == 1 else basis @ vector
+
+
+def _inverse_root(values: Array, floor: float = 0.0) -> Array:
+    return jnp.where(values > floor, lax.rsqrt(values), 1)

@@ -1,0 +1,96 @@
+"""Triangular algebra that serves NumPy and JAX arrays alike."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.linalg import blas, lapack
+
+Array = Any  # a NumPy or a JAX array: results are of the kind that went in
+PyTree = Any
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep accelerators from rounding the float32 products in `function` to TF32 or bfloat16.
+
+    A custom derivative rule is traced later than its function, so it needs this too.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def namespace(*arrays: Any) -> ModuleType:
+    """`jax.numpy` if any argument is a JAX array, or else `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def diagonal(matrix: Array) -> Array:
+    return matrix.diagonal(axis1=-2, axis2=-1)
+
+
+@full_precision
+def times_transpose(root: Array) -> Array:
+    return root @ root.mT
+
+
+def row_norms(matrix: Array) -> Array:
+    return namespace(matrix).sqrt((matrix * matrix).sum(axis=-1))
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factor, or NaN where the matrix is not positive definite."""
+    if namespace(matrix) is jnp:
+        return jnp.linalg.cholesky(matrix)
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def solve_lower(lower: Array, right: Array) -> Array:
+    """lower^-1 right for a matrix `right`. A zero on the diagonal gives infinities."""
+    if namespace(lower, right) is jnp:
+        return jax.lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
+    return blas.dtrsm(1.0, lower.T, right, trans_a=True)
+
+
+def invert_lower(lower: Array) -> Array:
+    xp = namespace(lower)
+    identity = xp.eye(lower.shape[-1], dtype=lower.dtype)
+    return solve_lower(lower, xp.broadcast_to(identity, lower.shape))
+
+
+def triangular_root(rows: Array) -> Array:
+    """The square lower-triangular R with R R^T = rows^T rows, by QR: nothing is squared."""
+    xp = namespace(rows)
+    size = min(rows.shape)
+    if xp is jnp:
+        upper = jnp.linalg.qr(rows, mode="r")
+    else:  # several times faster on tall matrices than the routine behind numpy.linalg.qr
+        upper = np.triu(lapack.dgeqrt(min(size, 32), rows)[0][:size])
+    upper = xp.where(diagonal(upper)[:, None] < 0, -upper, upper)
+    return xp.pad(upper.T, ((0, 0), (0, rows.shape[1] - size)))
+
+
+@functools.lru_cache(maxsize=16)
+def probes(size: int, count: int = 16) -> np.ndarray:
+    """Columns P with E[P P^T] = I, so that A P has about the row norms of A; exact if few."""
+    if size <= count:
+        return np.eye(size)
+    return np.random.default_rng(0).choice([-1.0, 1.0], (size, count)) / np.sqrt(count)

@@ -1,0 +1,84 @@
+"""What is minimized: the negative log-likelihood per row of some evidence, seen through a chart."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from mvn_jax._core import rounding
+from mvn_jax._core.charts import Chart, ModelChart
+from mvn_jax._core.gaussian import Point
+from mvn_jax._core.incomplete import Rows
+from mvn_jax._core.linalg import Array, PyTree, full_precision, row_norms
+
+
+class Evidence(Protocol):
+    """Data in a form that has a likelihood: a `Summary`, prepared `Rows`, or literal rows."""
+
+    @property
+    def n(self) -> Array: ...
+
+    def log_likelihood(self, mean: Array, scale_tril: Array) -> Array: ...
+
+
+class Position(NamedTuple):
+    """A point, with everything that the optimizer and the stopping rule need to know there."""
+
+    point: PyTree
+    basis: PyTree
+    value: Array
+    gradient: PyTree
+    gradient_norm: Array  # its largest absolute entry
+    noise: Array  # about the rounding error of that norm
+    singular: Array  # too near a singular covariance to go on
+    at_boundary: Array | None
+
+
+class Objective(NamedTuple):
+    evidence: Evidence
+    chart: Chart
+
+    def loss(self, gaussian: Point) -> Array:
+        return -self.evidence.log_likelihood(*gaussian) / self.evidence.n
+
+    def local_loss(self, position: Position, step: PyTree) -> Array:
+        return self.loss(self.chart.gaussian(self.chart.move(position.point, position.basis, step)))
+
+    def locate(self, point: PyTree) -> Position:
+        basis, value, gradient, noise, at_boundary = self.chart.survey(point, self.loss)
+        norm = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(gradient)]).max()
+
+        mean, scale_tril = self.chart.gaussian(point)
+        spread, roundoff = row_norms(scale_tril), rounding.epsilon(value.dtype) / 2
+        growth = rounding.amplification(scale_tril, spread)
+        singular = jnp.asarray(False)
+        if isinstance(self.chart, ModelChart) or isinstance(self.evidence, Rows):
+            growth = growth**2  # these form the covariance or its inverse, not just a root
+            singular = roundoff * growth > rounding.WORST_TOLERANCE
+        if isinstance(self.chart, ModelChart):  # only the Cholesky chart works on centred data
+            growth += rounding.amplification(scale_tril, rounding.magnitudes(mean, spread))
+        return Position(
+            point, basis, value, gradient, norm, noise + roundoff * growth, singular, at_boundary
+        )
+
+    def step_from(self, point: PyTree, vector: Array) -> PyTree:
+        """The step whose free entries are `vector`."""
+        zeros, unflatten = ravel_pytree(self.chart.origin(point))
+        return unflatten(zeros.at[np.flatnonzero(self.chart.free(point))].set(vector))
+
+
+@jax.jit
+@full_precision
+def locate(objective: Objective, point: PyTree) -> Position:
+    return objective.locate(point)
+
+
+@jax.jit
+@full_precision
+def move(objective: Objective, position: Position, vector: Array) -> tuple[PyTree, Array]:
+    """The point that a flat step leads to, and the loss there."""
+    step = objective.step_from(position.point, vector)
+    point = objective.chart.move(position.point, position.basis, step)
+    return point, objective.local_loss(position, step)

@@ -1,0 +1,1 @@
+"""The one boundary between users' data and the mathematics."""
