@@ -23,6 +23,7 @@ from mvn_jax._data.prepare import prepare
 from mvn_jax._problem import Problem, pose
 from mvn_jax._results import Fit, Maximum
 from mvn_jax._search import (
+    DEFAULT_MAX_STEPS,
     Settings,
     has_one_stationary_point,
     random_starts,
@@ -31,7 +32,6 @@ from mvn_jax._search import (
     search,
 )
 
-DEFAULT_MAX_STEPS = 10_000
 _SAME_MAXIMUM = 1e-3  # in local coordinates
 
 

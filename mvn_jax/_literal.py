@@ -23,7 +23,7 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.sources import weights_of
 from mvn_jax._results import LiteralRun
-from mvn_jax._search import Settings, run
+from mvn_jax._search import DEFAULT_MAX_STEPS, Settings, run
 
 SAMPLE_VALUES = 200_000
 
@@ -49,7 +49,9 @@ class LiteralRows(NamedTuple):
 
 
 def literal_run(
-    dataset: Dataset, optimizer: optax.GradientTransformation | None = None, max_steps: int = 2000
+    dataset: Dataset,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
 ) -> LiteralRun | None:
     """Climb on the sample of a complete dataset; None without a sample that has a maximum."""
     if dataset.sample is None or dataset.summary is None:
@@ -64,7 +66,9 @@ def literal_run(
     spread = np.sqrt(np.average((rows - centre) ** 2, axis=0, weights=weights))
     objective = Objective(LiteralRows(rows - centre, weights), CholeskyChart())
     start = Point(np.zeros_like(centre), np.diag(2 * spread))
-    settings = Settings(optimizer or optax.lbfgs(), np.nan, max_steps, history=True)
+    settings = Settings(
+        optimizer or optax.lbfgs(), max_steps=max_steps or DEFAULT_MAX_STEPS, history=True
+    )
     outcome = jax.device_get(run(objective, start, settings))
     distance, _ = separation(outcome.position.point, Point(target.mean - centre, target.root))
     history = History(*(log[: outcome.steps + 1] for log in outcome.history))

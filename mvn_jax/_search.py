@@ -1,6 +1,7 @@
 """Run the loop: once, past saddles, or from several starts."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,20 +14,27 @@ from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.incomplete import Rows
 from mvn_jax._core.linalg import PyTree, row_norms
 from mvn_jax._core.loop import History, Outcome, Stepper, climb
-from mvn_jax._core.objective import Objective, Position, locate, move
+from mvn_jax._core.objective import Objective, Position, move
 from mvn_jax._core.optimizers import anderson, natural_gradient
+from mvn_jax._core.spectrum import lanczos_spectrum
 from mvn_jax._core.status import Status
 from mvn_jax._problem import flatness, hessian_spectrum
 
+DEFAULT_MAX_STEPS = 10_000
 _MAX_ESCAPES = 10
 _NEARLY_SINGULAR = 1e3  # as an amplification: some column has R^2 above 0.999999
 
 
 class Settings(NamedTuple):
-    optimizer: optax.GradientTransformation | None
-    tolerance: Any  # NaN for the default
-    max_steps: Any
-    history: bool
+    optimizer: optax.GradientTransformation | None = None
+    tolerance: Any = math.nan  # NaN for the default
+    max_steps: Any = DEFAULT_MAX_STEPS
+    history: bool = False
+
+
+def locate(objective: Objective, point: PyTree) -> Position:
+    """Value and gradient at a point, as NumPy: a default fit of no steps, which is compiled already."""
+    return jax.device_get(run(objective, point, Settings(max_steps=0)).position)
 
 
 def run(objective: Objective, start: PyTree, settings: Settings, max_steps: Any = None) -> Outcome:
@@ -65,6 +73,8 @@ def search(objective: Objective, start: PyTree, settings: Settings) -> Outcome:
         if status != Status.CONVERGED or has_one_stationary_point(objective):
             break
         position = outcome.position
+        if _clearly_concave(objective, position, settings):
+            break
         spectrum = hessian_spectrum(objective, position, sign_only=True)
         if spectrum.highest < -flatness(position):
             break
@@ -108,6 +118,30 @@ def random_starts(objective: Objective, start: PyTree, count: int) -> list[PyTre
         trials = (move(objective, position, direction * 0.5**halvings) for halvings in range(30))
         starts.append(next((point for point, loss in trials if np.isfinite(loss)), start))
     return jax.device_get(starts)
+
+
+def _clearly_concave(objective: Objective, position: Position, settings: Settings) -> bool:
+    """Settle the usual case with differences of the gradient.
+
+    They cost half of what autodiff does, and need no compiled code but the loop's own.
+    """
+    chart, length = objective.chart, float(max(position.noise, 1e-15)) ** 0.5
+    if length > 1e-5:
+        return False
+    free = chart.free(position.point)
+    # In units of the complete-data information, the eigenvalues cluster and Lanczos ends sooner.
+    units = chart.information(position.point) ** -0.5
+
+    def flat_gradient(position: Position) -> np.ndarray:
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(position.gradient)])[free]
+
+    def product(vector: np.ndarray) -> np.ndarray:
+        point = chart.nudge(position.point, position.basis, length * units * vector)
+        nearby = jax.device_get(run(objective, point, settings, max_steps=0).position)
+        return units * (flat_gradient(position) - flat_gradient(nearby)) / length
+
+    margin = -100 * length
+    return lanczos_spectrum(product, len(units), below=margin).highest < margin
 
 
 def _step_off(objective: Objective, position: Position, direction: np.ndarray) -> PyTree | None:

@@ -13,12 +13,12 @@ MOST_ROWS = 60
 MOST_CORRELATIONS = 16
 
 
-def table(rows: Iterable[Sequence[Any]], left: int = 1) -> str:
+def table(rows: Iterable[Sequence[Any]], left: int = 1, most: int = 10**9) -> str:
     """Aligned columns: the first `left` to the left, and the others to the right."""
     cells = [[_cell(value) for value in row] for row in rows]
-    if len(cells) > MOST_ROWS + 2:
-        hidden = len(cells) - MOST_ROWS
-        cells = [*cells[:MOST_ROWS], [f"({hidden} more)"] + [""] * (len(cells[0]) - 1)]
+    if len(cells) > most + 2:
+        hidden = len(cells) - most
+        cells = [*cells[:most], [f"({hidden} more)"] + [""] * (len(cells[0]) - 1)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
         "  ".join(
@@ -66,7 +66,8 @@ def parameter_table(fit: Any, errors: Any = None) -> str:
             [_worth_showing(key, params[key], errors is not None) for key in sorted(params)]
         )
     rows = [row for row, show in zip(zip(names, *values, strict=True), shown, strict=True) if show]
-    return table([["parameter", "estimate", "standard error"][: 1 + len(trees)], *rows])
+    header = ["parameter", "estimate", "standard error"][: 1 + len(trees)]
+    return table([header, *rows], most=MOST_ROWS if errors is None else len(rows))
 
 
 def _worth_showing(key: str, value: Any, with_mean: bool) -> np.ndarray:
@@ -75,7 +76,7 @@ def _worth_showing(key: str, value: Any, with_mean: bool) -> np.ndarray:
     return np.full(np.size(value), with_mean or key != "mean")
 
 
-def fit_text(fit: Any) -> str:
+def fit_text(fit: Any, more_columns: dict[str, Any] | None = None, errors: Any = None) -> str:
     mean, d = np.atleast_2d(fit.mean).mean(axis=0), len(fit.cov)
     names = column_names(fit.columns, d)
     counts = [_count(fit.rows_used, "row"), _count(d, "column")]
@@ -87,13 +88,17 @@ def fit_text(fit: Any) -> str:
         )
     if fit.empty_rows:
         counts.append(f"{_count(fit.empty_rows, 'empty row')} skipped")
-    header = ["column", "mean" if np.ndim(fit.mean) == 1 else "average mean", "sd"]
+    by_column = {"column": names, "mean" if np.ndim(fit.mean) == 1 else "average mean": mean}
+    by_column |= {"sd": np.sqrt(np.diag(fit.cov))} | (more_columns or {})
     parts = [
         f"{fit.model} model: {Status(int(fit.status))} after {_count(fit.steps, 'step')}\n"
         f"{', '.join(counts)}\n"
         f"log-likelihood {float(fit.log_likelihood):.6f}, {_count(fit.n_parameters, 'parameter')}, "
         f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
-        table([header, *zip(names, np.asarray(mean), np.sqrt(np.diag(fit.cov)), strict=True)]),
+        table(
+            [list(by_column), *zip(*by_column.values(), strict=True)],
+            most=10**9 if more_columns else MOST_ROWS,
+        ),
     ]
     if 1 < d <= MOST_CORRELATIONS:
         corr = np.asarray(fit.corr)
@@ -102,8 +107,8 @@ def fit_text(fit: Any) -> str:
             for i in range(d)
         )
         parts.append(table([["correlation", *range(1, d + 1)], *rows]))
-    if fit.model != "unstructured":
-        parts.append(parameter_table(fit))
+    if errors is not None or (fit.model != "unstructured" and fit.params is not None):
+        parts.append(parameter_table(fit, errors))
     if fit.maxima:
         found = ([f"{float(peak.log_likelihood):.6f}", peak.starts] for peak in fit.maxima)
         parts.append(table([["distinct maxima: log-likelihood", "starts"], *found]))
@@ -121,9 +126,12 @@ def report_text(report: Any) -> str:
         rows.append(["gap to closed form", f"{report.gap:.1e} nats"])
     if report.literal is not None:
         rows.append(["literal formula", literal_text(report.literal)])
-    if report.flat_parameters:
-        rows.append(["not identified", _some(report.flat_parameters)])
-    return "\n\n".join([table(rows, left=2), *_boundary_note(report.zero_variances)])
+    return "\n\n".join([table(rows, left=2), *report_notes(report)])
+
+
+def report_notes(report: Any) -> list[str]:
+    flat = [f"Not identified: {_some(report.flat_parameters)}"] if report.flat_parameters else []
+    return flat + _boundary_note(report.zero_variances)
 
 
 def literal_text(run: Any) -> str:

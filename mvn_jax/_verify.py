@@ -13,8 +13,8 @@ from mvn_jax._core.charts import CholeskyChart
 from mvn_jax._core.gaussian import Gaussian, Point, separation
 from mvn_jax._core.linalg import is_traced, probes, row_norms
 from mvn_jax._core.model import Unstructured
-from mvn_jax._core.objective import Objective, Position, locate
-from mvn_jax._core.spectrum import Spectrum
+from mvn_jax._core.objective import Objective, Position
+from mvn_jax._core.spectrum import UNKNOWN
 from mvn_jax._core.status import Status
 from mvn_jax._core.summary import column_order
 from mvn_jax._data.dataset import Dataset
@@ -23,7 +23,8 @@ from mvn_jax._data.prepare import prepare
 from mvn_jax._fit import fit
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
 from mvn_jax._problem import flatness, hessian_spectrum, pose
-from mvn_jax._results import Fit, Report, Verdict
+from mvn_jax._results import Fit, LiteralRun, Report, Verdict
+from mvn_jax._search import locate
 
 _STATIONARY = 1e-7
 _LOOSEST_OWN_TOLERANCE = 1e-5  # a converged fit is held to its own `tol`, up to this
@@ -45,14 +46,14 @@ def verify(data: Any, at: Fit | Gaussian | None = None, *, weights: Any = None) 
     if report.verdict != Verdict.GLOBAL_MAXIMUM:
         return report
     with host_float64():
-        literal = literal_run(dataset.on_host(np.float64))
-    if (
-        literal is not None
-        and literal.status == Status.CONVERGED
-        and literal.distance > 4 * report.tolerance
-    ):
+        return with_literal_run(report, literal_run(dataset.on_host(np.float64)))
+
+
+def with_literal_run(report: Report, run: LiteralRun | None) -> Report:
+    """A run that converged somewhere else overturns the verdict."""
+    if run is not None and run.status == Status.CONVERGED and run.distance > 4 * report.tolerance:
         report = dataclasses.replace(report, verdict=Verdict.NOT_STATIONARY)
-    return dataclasses.replace(report, literal=literal)
+    return dataclasses.replace(report, literal=run)
 
 
 def prepare_for(data: Any, at: Any, weights: Any, sample_values: int = 0) -> Dataset:
@@ -100,14 +101,12 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
     with host_float64():
         problem = pose(dataset, chart, point)
         objective = problem.objective
-        position = jax.device_get(locate(objective, problem.centred(point)))
+        position = locate(objective, problem.centred(point))
         norm, tolerance = (
             float(position.gradient_norm),
             _tolerance(at, gaussian, position, coarsest),
         )
-        spectrum = Spectrum(math.nan, math.nan, np.array)
-        if math.isfinite(norm):
-            spectrum = hessian_spectrum(objective, position)
+        spectrum = hessian_spectrum(objective, position) if math.isfinite(norm) else UNKNOWN
 
         distance = gap = None
         if is_free and dataset.summary is not None:
@@ -116,7 +115,7 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
             )
             gap = float(dataset.summary.n) * divergence
         flat: tuple[str, ...] = ()
-        if not (norm <= tolerance and (distance or 0) <= 2 * tolerance):
+        if spectrum is UNKNOWN or not (norm <= tolerance and (distance or 0) <= 2 * tolerance):
             verdict = Verdict.NOT_STATIONARY
         elif spectrum.highest > flatness(position):
             verdict = Verdict.SADDLE

@@ -26,7 +26,7 @@ def sum_blocks(function: BlockFunction, per_row: PerRow, shared: PyTree, limit: 
     """Add up `function` over blocks of at most `limit` rows.
 
     The last block overlaps the one before it, so that one shape serves any n. `blocks` gets a
-    last entry for that: None, or a mask of the rows that have not been counted yet.
+    last entry for that: None, or how many of its first rows have been counted already.
     """
 
     def sum_shard(per_row: PerRow, shared: PyTree) -> PyTree:
@@ -37,8 +37,8 @@ def sum_blocks(function: BlockFunction, per_row: PerRow, shared: PyTree, limit: 
 
         def block_sum(index: Any) -> PyTree:
             start = jnp.minimum(index * size, n - size)
-            fresh = None if count * size == n else jnp.arange(size) >= index * size - start
-            return function((*_take(per_row, start, size), fresh), shared)
+            skip = None if count * size == n else (index * size - start).astype(jnp.int32)
+            return function((*_take(per_row, start, size), skip), shared)
 
         def add(index: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             total, lost = carry

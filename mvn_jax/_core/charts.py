@@ -1,7 +1,7 @@
 """Local coordinates: what a step means, near the current point, in terms that have no units.
 
-A chart offers the loop and `verify` four things: the Gaussian at a point, a zero step, the point
-that a step leads to, and the basis and gradient at a point.
+A chart gives the Gaussian at a point (`gaussian`), a zero step (`origin`), the point that a step
+leads to (`move`), and the local basis and gradient at a point (`survey`).
 """
 
 import dataclasses
@@ -62,6 +62,19 @@ class CholeskyChart:
         d = len(point.scale_tril)
         return np.concatenate([np.full(d, self.free_mean), np.tri(d, dtype=bool).ravel()])
 
+    def information(self, point: Point) -> np.ndarray:
+        """The Fisher information of a complete row, which is diagonal, for each parameter."""
+        d = len(point.scale_tril)
+        return np.concatenate([np.ones(d), 1 + np.eye(d).ravel()])[self.free(point)]
+
+    def nudge(self, point: Point, basis: None, vector: np.ndarray) -> Point:
+        """`move` to first order, in NumPy, for a step given by its free entries."""
+        free, d = self.free(point), len(point.scale_tril)
+        step = np.zeros(len(free))
+        step[free] = vector
+        mean, scale_tril = point
+        return Point(mean + scale_tril @ step[:d], scale_tril + scale_tril @ step[d:].reshape(d, d))
+
     def move(self, point: Point, basis: None, step: Step) -> Point:
         mean = point.mean + point.scale_tril @ step.mean if self.free_mean else point.mean
         return Point(mean, point.scale_tril @ to_scale_tril(step.factor))
@@ -119,6 +132,11 @@ class ModelChart:
 
     def move(self, point: Array, basis: Array, step: Array) -> Array:
         return point + _apply(basis, step)
+
+    nudge = move
+
+    def information(self, point: Array) -> np.ndarray:
+        return np.ones(len(point))
 
     def survey(self, point: Array, loss: Loss) -> Survey:
         def moment_loss(moments: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -12,7 +12,8 @@ from jax import Array, lax
 from mvn_jax._core.blocks import PerRow, map_shards
 from mvn_jax._core.distances import distances, total_distance
 from mvn_jax._core.formula import log_density, log_det_cov
-from mvn_jax._core.kernels import without_void_rows
+from mvn_jax._core.kernels import unrolled_norms, without_void_rows
+from mvn_jax._core.layouts import NARROW
 from mvn_jax._core.linalg import (
     PyTree,
     full_precision,
@@ -161,7 +162,9 @@ def _row_densities(x: Array, mean: Array, scale_tril: Array, mask: Array | None)
         return _masked_densities(x, mean, scale_tril, mask.astype(bool))
 
     n = math.prod(batch)
-    if not _worth_inverting(n, scale_tril):
+    if d <= NARROW and scale_tril.ndim > 2:
+        distance = unrolled_norms(*jnp.broadcast_arrays(x, mean), scale_tril)
+    elif not _worth_inverting(n, scale_tril):
         residual = jnp.broadcast_to(x - mean, shape)
         if scale_tril.ndim == 2:
             z = solve_lower(scale_tril, residual.reshape(n, d).T).T.reshape(shape)

@@ -69,7 +69,8 @@ def _expected_moments(rows: Rows, mean: Array, scale_tril: Array) -> tuple[Array
     total, scatter = jnp.zeros_like(mean), jnp.zeros_like(scale_tril)
     for group in rows.groups:
         root = scale_tril if group.lists_observed else whitener
-        total, outer, inverses, log_dets = _group_sums(group, mean, root, total)
+        sums, outer, inverses, log_dets = _group_sums(group, mean, root)
+        total += sums
         weight, uncertainty = group.weights.sum(), root.T @ inverses @ root
         if group.lists_observed:
             uncertainty = weight * jnp.eye(d) - uncertainty
@@ -81,73 +82,62 @@ def _expected_moments(rows: Rows, mean: Array, scale_tril: Array) -> tuple[Array
     return log_density(rows.cells, log_det, distance), total, scatter
 
 
-def _group_sums(group: Group, mean: Array, root: Array, total: Array) -> tuple[Array, ...]:
+def _group_sums(group: Group, mean: Array, root: Array) -> tuple[Array, ...]:
     """Weighted sums of E[z], of E[z] E[z]^T, of the listed submatrices' inverses and log dets.
 
     The submatrices are of root root^T: the covariance S where observed columns are listed, and
     the precision K where missing ones are.
     """
-    d, width = len(root), group.listed.shape[1]
+    d, (_, width, size) = len(root), group.listed.shape
     matrix = root @ root.T
-    padded = jax.scipy.linalg.block_diag(matrix, jnp.eye(width)).ravel() if width else None
+    padded = jnp.eye(d + width).at[:d, :d].set(matrix).ravel()
+    unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
     def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         total, outer, inverses, log_dets = sums
-        values, weights, listed = group.values[index], group.weights[index], group.listed[index]
+        values, weights = group.values[index], group.weights[index]
         origins = None if group.origins is None or mean.ndim == 1 else group.origins[index]
-        residual = jnp.where(
-            jnp.isnan(values), 0, values - (mean if origins is None else mean[origins])
-        )
-        if padded is not None:
-            listed = listed.astype(jnp.int32)
+        centre = mean if origins is None else mean[origins]
+        residual = jnp.where(jnp.isnan(values), 0, values - centre)
+        if width:
+            listed = group.listed[index].astype(jnp.int32)
             pairs = listed[:, None] * (d + width) + listed
-            cells = jnp.where(
-                listed < d, listed + d * jnp.arange(len(values), dtype=jnp.int32), values.size
-            )
-            right = residual if group.lists_observed else -residual @ matrix
-            inverse, solution, log_det = _eliminate(
-                padded.at[pairs].get(mode="promise_in_bounds", wrap_negative_indices=False),
-                right.ravel().at[cells].get(mode="fill", fill_value=0, wrap_negative_indices=False),
-            )
+            cells = jnp.where(listed < d, listed + d * jnp.arange(size, dtype=jnp.int32), size * d)
+            right = residual if group.lists_observed else residual @ -matrix
+            right = right.ravel().at[cells].get(mode="fill", fill_value=0)
+            inverse, solution, log_det = _eliminate(padded.at[pairs].get(**unchecked), right)
             # Observed listed: S_oo^-1 r_o, with zeros in the gaps. Else: r with its gaps filled.
-            residual = (
-                residual.ravel()
-                .at[cells]
-                .set(solution, mode="drop", unique_indices=True)
-                .reshape(values.shape)
-            )
-            inverses = inverses.at[pairs].add(
-                weights * inverse, mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            residual = residual.ravel().at[cells].set(solution, mode="drop").reshape(size, d)
+            inverses = inverses.at[pairs].add(weights * inverse, **unchecked)
             log_dets += weights @ log_det
         z = residual @ root
-        weighted = weights[:, None] * z
-        total = total + weights @ z if origins is None else total.at[origins].add(weighted)
-        return total, outer + weighted.T @ z, inverses, log_dets
+        weighted = lax.optimization_barrier(z.T * weights)
+        total = (
+            total + weighted.sum(axis=1) if origins is None else total.at[origins].add(weighted.T)
+        )
+        return total, outer + weighted @ z, inverses, log_dets
 
-    start = (total, jnp.zeros_like(root), jnp.zeros((d + width) ** 2), jnp.zeros(()))
+    start = (jnp.zeros_like(mean), jnp.zeros_like(root), jnp.zeros_like(padded), jnp.zeros(()))
     total, outer, inverses, log_dets = lax.fori_loop(0, group.used_blocks, add_block, start)
     return total, outer, inverses.reshape(d + width, d + width)[:d, :d], log_dets
 
 
 def _eliminate(matrices: Array, right: Array) -> tuple[Array, Array, Array]:
-    """A^-1, A^-1 b and log det A by Gauss-Jordan, for positive-definite (k, k, batch) and (k, batch).
+    """A^-1, A^-1 b and log det A by Gauss-Jordan, for positive-definite A (k, k, batch).
 
     With the batch last every step is one vector operation, where LAPACK would take one call for
     each small matrix.
     """
     size = len(matrices)
 
-    def pivot_on(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        table, log_det = state
-        in_row = (jnp.arange(size) == index)[:, None, None]
-        in_column = (jnp.arange(size + 1) == index)[:, None]
-        pivot, column = table[index, index], table[:, index]
-        row = jnp.where(in_column, 1, table[index]) / pivot
-        row, column = lax.optimization_barrier((row, column))
-        others = jnp.where(in_column, 0, table) - column[:, None] * row
-        return jnp.where(in_row, row, others), log_det + jnp.log(pivot)
+    def pivot_on(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        table, right, log_det = state
+        here = (jnp.arange(size) == index)[:, None]
+        pivot = table[index, index]
+        row = jnp.where(here, 1, table[index]) / pivot
+        column = jnp.where(here, -1, table[:, index])
+        row, column, ratio = lax.optimization_barrier((row, column, right[index] / pivot))
+        table = jnp.where(here | here[:, None], 0, table) - column[:, None] * row
+        return table, jnp.where(here, 0, right) - column * ratio, log_det + jnp.log(pivot)
 
-    table = jnp.concatenate([matrices, right[:, None]], axis=1)
-    table, log_det = lax.fori_loop(0, size, pivot_on, (table, jnp.zeros_like(right[0])))
-    return table[:, :size], table[:, size], log_det
+    return lax.fori_loop(0, size, pivot_on, (matrices, right, jnp.zeros_like(right[0])))

@@ -71,12 +71,6 @@ class Objective(NamedTuple):
 
 @jax.jit
 @full_precision
-def locate(objective: Objective, point: PyTree) -> Position:
-    return objective.locate(point)
-
-
-@jax.jit
-@full_precision
 def move(objective: Objective, position: Position, vector: Array) -> tuple[PyTree, Array]:
     """The point that a flat step leads to, and the loss there."""
     step = objective.step_from(position.point, vector)

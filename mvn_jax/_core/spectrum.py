@@ -19,13 +19,19 @@ class Spectrum(NamedTuple):
     eigenvalues: np.ndarray | None = None
 
 
+UNKNOWN = Spectrum(np.nan, np.nan, lambda: np.empty(0))
+
+
 def dense_hessian(product: Product, size: int) -> np.ndarray:
     columns = np.stack([product(unit) for unit in np.eye(size)])
     return (columns + columns.T) / 2
 
 
 def dense_spectrum(product: Product, size: int) -> Spectrum:
-    values, vectors = np.linalg.eigh(dense_hessian(product, size))
+    hessian = dense_hessian(product, size)
+    if not np.isfinite(hessian).all():
+        return UNKNOWN
+    values, vectors = np.linalg.eigh(hessian)
     # A mixture of all eigenvectors that share the top eigenvalue involves every parameter of theirs.
     top = vectors[:, values >= values[-1] - 1e-7]
     mixture = top @ np.random.default_rng(0).uniform(1, 2, top.shape[1])
@@ -42,6 +48,8 @@ def lanczos_spectrum(product: Product, size: int, below: float | None = None) ->
     diagonal: list[float] = []
     couplings: list[float] = []
     for _, alpha, beta in itertools.islice(_lanczos(product, size), MAX_LANCZOS_STEPS):
+        if not np.isfinite(alpha):
+            return UNKNOWN
         diagonal.append(alpha)
         values, vectors = eigh_tridiagonal(diagonal, couplings)
         couplings.append(beta)

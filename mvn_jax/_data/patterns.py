@@ -7,7 +7,7 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.sources import Chunk, concatenate, weights_of
 
-_BLOCK_VALUES = 2**16
+_BLOCK_VALUES = 2**14
 
 
 def pattern_keys(gaps: np.ndarray) -> np.ndarray:

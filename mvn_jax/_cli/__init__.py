@@ -1,0 +1,36 @@
+"""The `mvn-jax` command. It loads JAX only once there is something to compute."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from mvn_jax._cli.arguments import parser
+
+NO_MAXIMUM, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        from mvn_jax._cli import commands
+
+        status = getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("mvn-jax: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        from mvn_jax._core.status import ConvergenceError, NoMaximumError
+
+        message = str(error) or "out of memory"
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print(f"mvn-jax: {message}", file=sys.stderr)
+        if getattr(arguments, "json", False):
+            print(json.dumps({"error": message, "verdict": None}))
+        return NO_MAXIMUM if isinstance(error, NoMaximumError | ConvergenceError) else BAD_INPUT

@@ -1,0 +1,110 @@
+"""The options of the command."""
+
+import argparse
+import csv
+
+FILES = "CSV or TSV (also gzipped), Parquet, .npy, a stored .npz summary, or - for standard input"
+
+
+def names(text: str) -> tuple[str, ...]:
+    """A comma-separated list; a name with a comma in it goes in double quotes."""
+    return tuple(name for name in next(csv.reader([text], skipinitialspace=True), []) if name)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="mvn-jax",
+        description="Maximum likelihood for the multivariate normal, with proof of the maximum.",
+        epilog="Exit status: 0 for a verified maximum, 1 if there is none or it was not reached, "
+        "2 for bad input.",
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, summary: str, *groups: argparse.ArgumentParser
+    ) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, parents=list(groups))
+
+    reading, fitting, showing = _reading(), _fitting(), _showing()
+    fit = command("fit", "print the estimates and the verdict", reading, fitting, showing)
+    fit.add_argument("files", nargs="+", metavar="FILE", help=FILES)
+    fit.add_argument(
+        "--se", action="store_true", help="print standard errors (observed information)"
+    )
+
+    verify = command(
+        "verify", "check every claim, from gradients to global maximum", reading, fitting, showing
+    )
+    verify.add_argument(
+        "files", nargs="*", metavar="FILE", help=f"{FILES}; default: a seeded sample"
+    )
+
+    summarize = command(
+        "summarize", "store a summary of complete rows, to fit or merge later", reading
+    )
+    summarize.add_argument("files", nargs="+", metavar="FILE", help=FILES)
+    summarize.add_argument("-o", "--output", required=True, metavar="OUT.npz")
+
+    impute = command(
+        "impute", "write a copy with each gap filled by its conditional mean", reading, fitting
+    )
+    impute.add_argument(
+        "files", nargs=1, metavar="FILE", help="CSV or TSV (also gzipped), Parquet or .npy"
+    )
+    impute.add_argument(
+        "-o", "--output", required=True, metavar="OUT", help="its suffix sets the format"
+    )
+    return top
+
+
+def _reading() -> argparse.ArgumentParser:
+    group = argparse.ArgumentParser(add_help=False)
+    add = group.add_argument_group("reading").add_argument
+    add("--columns", type=names, metavar="A,B", help="use these columns; default: all numeric ones")
+    add("--exclude", type=names, default=(), metavar="A,B", help="leave these columns out")
+    add(
+        "--missing",
+        type=names,
+        default=(),
+        metavar="CODES",
+        help="more codes for a gap, as in --missing=-999,-99",
+    )
+    add("--weights", metavar="COLUMN", help="a column of frequency weights")
+    return group
+
+
+def _fitting() -> argparse.ArgumentParser:
+    group = argparse.ArgumentParser(add_help=False)
+    add = group.add_argument_group("fitting").add_argument
+    add(
+        "--model",
+        default="unstructured",
+        help="unstructured (default), diagonal, isotropic, compound-symmetry, ar1, factor:K, "
+        "'factor:a,b,c;d,e,f' (the columns of each factor) or 'graphical:a,b,c;c,d' (the cliques)",
+    )
+    add(
+        "--optimizer",
+        metavar="NAME",
+        help="natural, lbfgs, adam, sgd or any optax optimizer, with settings as in adam:learning_rate=0.01",
+    )
+    add(
+        "--starts",
+        type=int,
+        default=1,
+        metavar="N",
+        help="try N seeded starts and report the distinct maxima",
+    )
+    add("--max-steps", type=int, metavar="N", help="default: 10000")
+    return group
+
+
+def _showing() -> argparse.ArgumentParser:
+    group = argparse.ArgumentParser(add_help=False)
+    add = group.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print one JSON object instead of tables")
+    add(
+        "--plot",
+        metavar="OUT.png",
+        help="draw the convergence, the Hessian's spectrum and the data",
+    )
+    return group
