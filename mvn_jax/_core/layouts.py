@@ -36,9 +36,9 @@ class Layout:
 
     def product(self, left: Array, right: Array) -> Array:
         """left^T right."""
-        if len(self.tiles) == 1:
+        if len(self.tiles) == 1 or left.dtype != jnp.float64:
             return left.T @ right
-        # XLA's fastest product needs the transpose as a real copy, made from a cached tile.
+        # XLA's fastest float64 product needs the transpose as a real copy, made from a cached tile.
         return lax.optimization_barrier(lax.optimization_barrier(left).T) @ right
 
 

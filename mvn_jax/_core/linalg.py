@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from mvn_jax._core.threads import serial_unless_large
+
 Array = Any  # a NumPy or a JAX array: results are of the kind that went in
 PyTree = Any
 
@@ -46,28 +48,33 @@ def diagonal(matrix: Array) -> Array:
 
 @full_precision
 def times_transpose(root: Array) -> Array:
-    return root @ root.mT
+    if namespace(root) is jnp:
+        return root @ root.mT
+    with serial_unless_large(root):
+        return root @ root.mT
 
 
 def row_norms(matrix: Array) -> Array:
-    return namespace(matrix).sqrt((matrix * matrix).sum(axis=-1))
+    if namespace(matrix) is np:
+        return np.sqrt(np.einsum("...i,...i->...", matrix, matrix))
+    return jnp.sqrt((matrix * matrix).sum(axis=-1))
 
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor, or NaN where the matrix is not positive definite."""
     if namespace(matrix) is jnp:
         return jnp.linalg.cholesky(matrix)
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return np.full_like(matrix, np.nan)
+    with serial_unless_large(matrix):
+        upper, failed = lapack.get_lapack_funcs("potrf", [matrix])(matrix.T)
+    return np.full_like(matrix, np.nan) if failed else upper.T
 
 
 def solve_lower(lower: Array, right: Array) -> Array:
     """lower^-1 right for a matrix `right`. A zero on the diagonal gives infinities."""
     if namespace(lower, right) is jnp:
         return jax.lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
-    return blas.dtrsm(1.0, lower.T, right, trans_a=True)
+    with serial_unless_large(right):
+        return blas.get_blas_funcs("trsm", [lower, right])(1.0, lower.T, right, trans_a=True)
 
 
 def invert_lower(lower: Array) -> Array:
@@ -83,7 +90,8 @@ def triangular_root(rows: Array) -> Array:
     if xp is jnp:
         upper = jnp.linalg.qr(rows, mode="r")
     else:  # several times faster on tall matrices than the routine behind numpy.linalg.qr
-        upper = np.triu(lapack.dgeqrt(min(size, 32), rows)[0][:size])
+        with serial_unless_large(rows):
+            upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
     upper = xp.where(diagonal(upper)[:, None] < 0, -upper, upper)
     return xp.pad(upper.T, ((0, 0), (0, rows.shape[1] - size)))
 

@@ -1,28 +1,33 @@
 """Reduce a NumPy array of rows to a float64 `Summary`, with BLAS: nothing to compile or copy."""
 
 import functools
-import os
+import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from mvn_jax._core import rounding
 from mvn_jax._core.linalg import cholesky, diagonal, triangular_root
 from mvn_jax._core.reduce import SAMPLE_ROWS, summarize_rows
 from mvn_jax._core.summary import Summary
+from mvn_jax._core.threads import blas_threads, serial_blas, serial_unless_large
 from mvn_jax._data.placement import worth_sending_to_accelerator
 
 _BLOCK_VALUES = 2**16  # a block and its centred copy stay in a core's cache
-_THREADED_VALUES = 2**19
-_FOLDED_WIDTH = 16
+_VALUES_PER_THREAD = 2**18
+_NARROW = 16
 
 
-def summarize_array(values: np.ndarray, weights: np.ndarray | None) -> Summary | None:
-    """The summary of rows (n, d), or None if one of positive weight is not finite."""
+def summarize_array(
+    values: np.ndarray, weights: np.ndarray | None, dtype: Any = np.float64
+) -> Summary | None:
+    """The summary of rows (n, d), or None if one of positive weight is not finite.
+
+    With `dtype` float32 the products are taken in float32, where that keeps enough digits.
+    """
     d = values.shape[1]
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
     n = rows if weights is None else float(weights.sum())
@@ -43,14 +48,18 @@ def summarize_array(values: np.ndarray, weights: np.ndarray | None) -> Summary |
                 else None
             )
 
-        if rows > d:
-            parts = _in_threads(functools.partial(_scatter, values, weights, mean), values)
-            offset, second = (sum(moments) / n for moments in zip(*parts, strict=True))
-            if not np.isfinite(second).all():
+        for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
+            centre = mean.astype(precision)
+            parts = _in_threads(functools.partial(_scatter, values, weights, centre), values)
+            offset, cov = (
+                functools.reduce(operator.iadd, sums) / n for sums in zip(*parts, strict=True)
+            )
+            if not np.isfinite(offset).all():
                 return None
-            mean = mean + offset
-            scale, root = np.sqrt(diagonal(second)), cholesky(second - np.outer(offset, offset))
-            if rounding.amplification(root, scale) < rounding.one_pass_limit(np.float64):
+            mean, scale = centre + offset, np.sqrt(diagonal(cov))
+            cov -= np.outer(offset, offset)
+            root = cholesky(cov)
+            if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
                 return Summary(n, mean, root, rows)
 
         # Ill-conditioned: QR of [1, x - mean] squares nothing, and its first column recentres.
@@ -99,8 +108,11 @@ def _residuals(
     values, d = values[share], len(centre)
     size = min(len(values), max(_BLOCK_VALUES // d, 4 * d))
     # With few columns, both NumPy and BLAS are fast only along the rows.
-    by_column = d < _FOLDED_WIDTH or values.strides[0] < values.strides[1]
-    buffer, ones = np.empty((size, d), order="F" if by_column else "C"), np.ones(size)
+    by_column = d < _NARROW or values.strides[0] < values.strides[1]
+    buffer, ones = (
+        np.empty((size, d), centre.dtype, order="F" if by_column else "C"),
+        np.ones(size, centre.dtype),
+    )
     for start in range(0, len(values), size):
         block = values[start : start + size]
         residual, roots = buffer[: len(block)], ones[: len(block)]
@@ -109,7 +121,7 @@ def _residuals(
         else:
             np.subtract(block, centre, out=residual)
         if weights is not None:
-            roots = np.sqrt(weights[share][start : start + size])
+            roots = np.sqrt(weights[share][start : start + size], dtype=centre.dtype)
             residual[roots == 0] = 0
             residual *= roots[:, None]
         yield roots, residual
@@ -118,23 +130,15 @@ def _residuals(
 def _in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
     """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
     n, d = values.shape
-    if values.size < _THREADED_VALUES:
-        return [function(slice(None))]
-    allowed = max(
-        (library["num_threads"] for library in _blas().info()), default=os.cpu_count() or 1
-    )
-    workers = min(allowed, values.size // (_THREADED_VALUES // 2), n // (4 * d), 2**24 // d**2)
-    if workers < 2:
-        return [function(slice(None))]
+    workers = min(values.size // _VALUES_PER_THREAD, n // (4 * d), 2**24 // d**2)
+    workers = min(workers, blas_threads()) if workers > 1 else 1
+    if workers == 1:
+        with serial_unless_large(values):
+            return [function(slice(None))]
 
     def share(worker: int) -> Any:
         with np.errstate(all="ignore"):
             return function(slice(n * worker // workers, n * (worker + 1) // workers))
 
-    with _blas().limit(limits=1), ThreadPoolExecutor(workers) as pool:
+    with serial_blas(), ThreadPoolExecutor(workers) as pool:
         return list(pool.map(share, range(workers)))
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")

@@ -12,9 +12,12 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data import hosts
 from mvn_jax._data.arrays import as_table
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.placement import Home, to_host
 from mvn_jax._data.reader import NO_ROWS, Reader, sample_rows, usable_rows
 from mvn_jax._data.sources import Chunk, as_weights
+
+_BLAS_COLUMNS = 48
 
 
 def prepare(
@@ -79,7 +82,7 @@ def _on_device(data: Any, weights: Any, keep_rows: bool, sample_values: int) -> 
             )
     if keep_rows and not is_traced((rows, weights)):
         return None
-    summary = summarize_rows(rows, weights)
+    summary = _with_blas(rows, weights) or summarize_rows(rows, weights)
     if is_traced(summary):
         if keep_rows:
             raise ValueError("a model with a mean per row cannot be fitted under jit or vmap")
@@ -97,3 +100,22 @@ def _on_device(data: Any, weights: Any, keep_rows: bool, sample_values: int) -> 
             )
         )
     return Dataset(summary, None, columns, summary.rows, 0, home=Home.of(rows), sample=sample)
+
+
+def _with_blas(rows: Any, weights: Any) -> Summary | None:
+    """Wide rows in CPU memory: BLAS has a product for half of r^T r, which XLA lacks."""
+    if (
+        is_traced((rows, weights))
+        or rows.shape[1] < _BLAS_COLUMNS
+        or rows.dtype.name not in ("float32", "float64")
+    ):
+        return None
+    if [device.platform for device in rows.devices()] != ["cpu"]:
+        return None
+    summary = summarize_array(
+        np.asarray(rows), None if weights is None else np.asarray(weights, float), rows.dtype
+    )
+    if summary is None:
+        return None
+    with np.errstate(over="ignore"):
+        return jax.tree.map(lambda leaf: np.asarray(leaf, rows.dtype), summary)
