@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mvn_jax._core.distances import whitened_change
@@ -69,28 +70,29 @@ def _expected_moments(rows: Rows, mean: Array, scale_tril: Array) -> tuple[Array
     total, scatter = jnp.zeros_like(mean), jnp.zeros_like(scale_tril)
     for group in rows.groups:
         root = scale_tril if group.lists_observed else whitener
-        sums, outer, inverses, log_dets = _group_sums(group, mean, root)
-        total += sums
-        weight, uncertainty = group.weights.sum(), root.T @ inverses @ root
+        sums, outer, inverses, log_dets = _group_sums(group, mean, root @ root.T)
+        outer, uncertainty = root.T @ jnp.stack([outer, inverses]) @ root
+        weight = group.weights.sum()
         if group.lists_observed:
             uncertainty = weight * jnp.eye(d) - uncertainty
-        else:  # log det S_oo = log det S + log det K_mm
+        else:  # log det S_oo = log det S + log det K_MM
             log_dets += weight * log_det_cov(scale_tril)
         log_det += log_dets
         distance += jnp.trace(outer)
+        total += sums @ root
         scatter += outer + uncertainty
     return log_density(rows.cells, log_det, distance), total, scatter
 
 
-def _group_sums(group: Group, mean: Array, root: Array) -> tuple[Array, ...]:
-    """Weighted sums of E[z], of E[z] E[z]^T, of the listed submatrices' inverses and log dets.
+def _group_sums(group: Group, mean: Array, matrix: Array) -> tuple[Array, ...]:
+    """Weighted sums of v, of v v^T, and of the listed submatrices' inverses and log dets.
 
-    The submatrices are of root root^T: the covariance S where observed columns are listed, and
-    the precision K where missing ones are.
+    Where missing columns are listed, `matrix` is the precision K, and v is the residual with its
+    gaps filled. Where observed ones are, it is the covariance S, and v = S_oo^-1 r_o.
     """
-    d, (_, width, size) = len(root), group.listed.shape
-    matrix = root @ root.T
+    d, (_, width, size) = len(matrix), group.listed.shape
     padded = jnp.eye(d + width).at[:d, :d].set(matrix).ravel()
+    lower, upper = np.tril_indices(width)
     unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
     def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -98,46 +100,49 @@ def _group_sums(group: Group, mean: Array, root: Array) -> tuple[Array, ...]:
         values, weights = group.values[index], group.weights[index]
         origins = None if group.origins is None or mean.ndim == 1 else group.origins[index]
         centre = mean if origins is None else mean[origins]
-        residual = jnp.where(jnp.isnan(values), 0, values - centre)
+        v = jnp.where(jnp.isnan(values), 0, values - centre)
         if width:
             listed = group.listed[index].astype(jnp.int32)
-            pairs = listed[:, None] * (d + width) + listed
+            pairs = listed[lower] * (d + width) + listed[upper]
             cells = jnp.where(listed < d, listed + d * jnp.arange(size, dtype=jnp.int32), size * d)
-            right = residual if group.lists_observed else residual @ -matrix
+            right = v if group.lists_observed else v @ -matrix
             right = right.ravel().at[cells].get(mode="fill", fill_value=0)
-            inverse, solution, log_det = _eliminate(padded.at[pairs].get(**unchecked), right)
-            # Observed listed: S_oo^-1 r_o, with zeros in the gaps. Else: r with its gaps filled.
-            residual = residual.ravel().at[cells].set(solution, mode="drop").reshape(size, d)
+            inverse, solution, log_det = _sweep(padded.at[pairs].get(**unchecked), right)
+            v = v.ravel().at[cells].set(solution, mode="drop").reshape(size, d)
             inverses = inverses.at[pairs].add(weights * inverse, **unchecked)
             log_dets += weights @ log_det
-        z = residual @ root
-        weighted = lax.optimization_barrier(z.T * weights)
+        weighted = lax.optimization_barrier(v.T * weights)
         total = (
             total + weighted.sum(axis=1) if origins is None else total.at[origins].add(weighted.T)
         )
-        return total, outer + weighted @ z, inverses, log_dets
+        return total, outer + weighted @ v, inverses, log_dets
 
-    start = (jnp.zeros_like(mean), jnp.zeros_like(root), jnp.zeros_like(padded), jnp.zeros(()))
+    start = (jnp.zeros_like(mean), jnp.zeros_like(matrix), jnp.zeros_like(padded), jnp.zeros(()))
     total, outer, inverses, log_dets = lax.fori_loop(0, group.used_blocks, add_block, start)
-    return total, outer, inverses.reshape(d + width, d + width)[:d, :d], log_dets
+    inverses = inverses.reshape(d + width, d + width)[:d, :d]
+    return total, outer, inverses + jnp.tril(inverses, -1).T, log_dets
 
 
-def _eliminate(matrices: Array, right: Array) -> tuple[Array, Array, Array]:
-    """A^-1, A^-1 b and log det A by Gauss-Jordan, for positive-definite A (k, k, batch).
+def _sweep(triangles: Array, right: Array) -> tuple[Array, Array, Array]:
+    """A^-1, A^-1 b and log det A by the sweep operator, for positive-definite A.
 
+    A and its inverse are packed lower triangles, (k (k + 1) / 2, batch), and b is (k, batch).
     With the batch last every step is one vector operation, where LAPACK would take one call for
     each small matrix.
     """
-    size = len(matrices)
+    size = len(right)
+    lower, upper = np.tril_indices(size)
+    place = np.zeros((size, size), np.int32)
+    place[lower, upper] = place[upper, lower] = np.arange(len(lower))
 
     def pivot_on(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         table, right, log_det = state
         here = (jnp.arange(size) == index)[:, None]
-        pivot = table[index, index]
-        row = jnp.where(here, 1, table[index]) / pivot
-        column = jnp.where(here, -1, table[:, index])
-        row, column, ratio = lax.optimization_barrier((row, column, right[index] / pivot))
-        table = jnp.where(here | here[:, None], 0, table) - column[:, None] * row
-        return table, jnp.where(here, 0, right) - column * ratio, log_det + jnp.log(pivot)
+        column = table[jnp.asarray(place)[index]]
+        pivot, column = column[index], jnp.where(here, -1, column)
+        column, scaled = lax.optimization_barrier((column, column / pivot))
+        table = jnp.where(here[lower] | here[upper], 0, table) - column[lower] * scaled[upper]
+        return table, jnp.where(here, 0, right) - scaled * right[index], log_det + jnp.log(pivot)
 
-    return lax.fori_loop(0, size, pivot_on, (matrices, right, jnp.zeros_like(right[0])))
+    table, solution, log_det = lax.fori_loop(0, size, pivot_on, (triangles, right, 0 * right[0]))
+    return -table, solution, log_det

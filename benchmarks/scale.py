@@ -1,0 +1,187 @@
+"""Whole commands in fresh processes: start-up, large files, peak memory, and a billion rows."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.csv
+import pyarrow.parquet
+
+import mvn_jax as mvn
+from benchmarks import data, harness
+from benchmarks.harness import best_seconds, difference, print_header, print_row
+
+COMMAND = "import sys; from mvn_jax._cli import main; sys.exit(main())"
+CHOLESKY_SCRIPT = """
+import jax, jax.numpy as jnp
+jax.jit(jax.grad(lambda a: jnp.linalg.cholesky(a).sum()))(jnp.eye(4)).block_until_ready()
+"""
+PEAK_MEMORY = """
+import atexit, re
+status = lambda: open("/proc/self/status").read()
+atexit.register(lambda: print("peak", re.search(r"VmHWM:\\s*(\\d+)", status())[1]))
+"""
+D = 16
+
+
+def process_seconds(code: str, *arguments: object) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def peak_megabytes(code: str, *arguments: object) -> float:
+    """Linux only."""
+    command = [sys.executable, "-c", PEAK_MEMORY + code, *map(str, arguments)]
+    return int(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1]) / 1024
+
+
+def write(path: Path, megabytes: float, d: int = D) -> None:
+    """A file of about this size, from one block of rows repeated."""
+    rows = data.sample(min(100_000, int(megabytes * 1e5 / d)), d).round(6)
+    if path.suffix == ".npy":
+        repeats = max(1, round(megabytes * 1e6 / rows.nbytes))
+        with open(path, "wb") as file:
+            header = {"descr": "<f8", "fortran_order": False, "shape": (repeats * len(rows), d)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for _ in range(repeats):
+                rows.tofile(file)
+        return
+    table = pyarrow.table({f"x{j}": rows[:, j] for j in range(d)})
+    open_writer = pyarrow.csv.CSVWriter if path.suffix == ".csv" else pyarrow.parquet.ParquetWriter
+    with open_writer(path, table.schema) as writer:
+        while path.stat().st_size < megabytes * 1e6:
+            writer.write_table(table)
+
+
+def start_up(folder: Path, runs: int) -> None:
+    path = folder / "small.csv"
+    write(path, 0.03, d=4)
+    rounds = [
+        (
+            process_seconds(CHOLESKY_SCRIPT),
+            process_seconds(COMMAND, "--help"),
+            process_seconds(COMMAND, "fit", path),
+        )
+        for _ in range(runs)
+    ]
+    script, *ours = np.min(rounds, axis=0)
+    print_header(
+        "Start-up", "command", "seconds", "cost, in scripts that jit one Cholesky gradient"
+    )
+    for name, seconds in zip(["mvn-jax --help", "mvn-jax fit, a small CSV"], ours, strict=True):
+        print_row([name, f"{seconds:.2f}", f"{seconds / script:.2f}x"])
+
+
+def reading(folder: Path, megabytes: float) -> None:
+    print_header(
+        f"mvn.fit(path), warm, {megabytes:,g} MB",
+        "format",
+        "seconds",
+        "Arrow's scan",
+        "cost",
+        "pandas and numpy.cov",
+        "ratio",
+    )
+    pandas = harness.optional("pandas")
+    for suffix in (".csv", ".parquet"):
+        path = folder / f"large{suffix}"
+        write(path, megabytes)
+
+        def scan(path: Path = path) -> int:
+            is_csv = path.suffix == ".csv"
+            batches = (
+                pyarrow.csv.open_csv(path)
+                if is_csv
+                else pyarrow.parquet.ParquetFile(path).iter_batches()
+            )
+            return sum(map(len, batches))
+
+        def with_pandas(path: Path = path) -> np.ndarray:
+            frame = pandas.read_csv(path) if path.suffix == ".csv" else pandas.read_parquet(path)
+            return np.cov(frame.to_numpy(), rowvar=False, bias=True)
+
+        fit = mvn.fit(path)
+        if fit.n != scan() or (pandas and difference(fit.cov, with_pandas()) > 1e-9):
+            raise AssertionError("the readers disagree")
+        calls = [lambda path=path: mvn.fit(path), scan, with_pandas if pandas else lambda: None]
+        ours, scanned, theirs = np.min(
+            [[best_seconds(call, 0) for call in calls] for _ in range(3)], axis=0
+        )
+        versus = [f"{theirs:.2f}", f"{theirs / ours:.2f}x"] if pandas else ["", ""]
+        print_row([suffix, f"{ours:.2f}", f"{scanned:.2f}", f"{ours / scanned:.2f}x", *versus])
+        path.unlink()
+
+
+def memory(folder: Path, megabytes: float) -> None:
+    print_header(
+        "Peak memory of mvn-jax fit, MB",
+        "format",
+        "d",
+        f"{megabytes:,g} MB",
+        f"{10 * megabytes:,g} MB",
+        "rise",
+    )
+    for suffix, d in [(".csv", D), (".parquet", D), (".npy", 64)]:
+        path, peaks = folder / f"large{suffix}", []
+        for size in (megabytes, 10 * megabytes):
+            write(path, size, d)
+            peaks.append(peak_megabytes(COMMAND, "fit", path))
+            path.unlink()
+        print_row(
+            [suffix, d, *(f"{peak:.0f}" for peak in peaks), f"{peaks[1] / peaks[0] - 1:+.0%}"]
+        )
+
+    print_header("Peak memory of one call, MB", "call", "peak")
+    preamble = "import mvn_jax as mvn; from benchmarks.data import *; "
+    calls = {
+        "verify, 2,000 x 500": "mvn.verify(sample(2000, 500))",
+        "fit, 100,000 x 100, 10% missing": "mvn.fit(with_gaps(sample(100_000, 100), 0.1))",
+    }
+    for name, code in calls.items():
+        print_row([name, f"{peak_megabytes(preamble + code):.0f}"])
+
+
+def long_stream(n: int) -> None:
+    block = (1000 + data.sample(min(n, 1_000_000), 4)).astype(np.float32)
+    shifts = (np.arange(n // len(block)) % 7 / 8).astype(np.float32)  # exact to add in float32
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (block + shift for shift in shifts)
+
+    seconds, fit = harness.timed(lambda: mvn.fit(chunks()))
+    exact = np.cov(block.T, bias=True, dtype=np.float64) + shifts.var(dtype=np.float64)
+    print_header(
+        "float32 rows from an iterator, d = 4", "rows", "seconds", "error of the covariance"
+    )
+    print_row([f"{fit.n:,}", f"{seconds:.1f}", f"{difference(fit.cov, exact):.0e}"])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = harness.options(__doc__)
+    parser.add_argument(
+        "--megabytes", type=float, default=1000, help="the memory test also writes ten times this"
+    )
+    parts = ["start-up", "reading", "memory", "stream"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args(argv)
+    print(harness.machine())
+    with tempfile.TemporaryDirectory() as name:
+        if "start-up" in options.only:
+            start_up(Path(name), 1 if options.smoke else 5)
+        if "reading" in options.only:
+            reading(Path(name), 0.1 if options.smoke else options.megabytes)
+        if "memory" in options.only and not options.smoke:
+            memory(Path(name), options.megabytes)
+    if "stream" in options.only:
+        long_stream(1000 if options.smoke else 10**9)
+
+
+if __name__ == "__main__":
+    main()
