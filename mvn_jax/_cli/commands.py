@@ -38,8 +38,11 @@ def fit(arguments: argparse.Namespace) -> int:
             note(f"No standard errors: {str(error).splitlines()[0]}")
     _plot(arguments, source.dataset, result, report)
     if arguments.json:
-        _print_json(
-            _facts(source, result, report) | ({"standard_errors": errors} if arguments.se else {})
+        print(
+            to_json(
+                _facts(source, result, report)
+                | ({"standard_errors": errors} if arguments.se else {})
+            )
         )
     else:
         profile = source.profile
@@ -74,9 +77,11 @@ def verify(arguments: argparse.Namespace) -> int:
     verdict = report.verdict if passed or not report.verdict.is_maximum else "not verified"
     _plot(arguments, dataset, result, report)
     if arguments.json:
-        _print_json(
-            _facts(source, result, report)
-            | {"checks": claims, "passed": passed, "verdict": verdict}
+        print(
+            to_json(
+                _facts(source, result, report)
+                | {"checks": claims, "passed": passed, "verdict": verdict}
+            )
         )
     else:
         words = {True: "pass", False: "FAIL", None: "skip"}
@@ -194,8 +199,8 @@ def _facts(source: Input, result: mvn.Fit, report: mvn.Report) -> dict[str, Any]
     return facts | _DEVICE
 
 
-def _print_json(facts: dict[str, Any]) -> None:
-    print(json.dumps(_plain(facts), allow_nan=False))
+def to_json(facts: dict[str, Any]) -> str:
+    return json.dumps(_plain(facts), allow_nan=False)
 
 
 def _plain(value: Any) -> Any:

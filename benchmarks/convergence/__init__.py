@@ -1,0 +1,1 @@
+"""How fast optimizers reach the maximum: `python -m benchmarks.convergence --help`."""

@@ -1,0 +1,5 @@
+import sys
+
+from mvn_jax._cli import main
+
+sys.exit(main())

@@ -1,0 +1,62 @@
+"""Run by test_blocks.py, in a process of its own because the device count is fixed at start-up."""
+
+import contextlib
+import math
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import mvn_jax as mvn
+from benchmarks.data import sample, with_gaps
+from mvn_jax import reference
+from tests.support import assert_close
+
+N, D = 8 * 30_011, 9
+COLLECTIVES = (
+    r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\("
+)
+
+
+def check(mesh, axis):
+    rows, weights = sample(N, D), 1.0 + np.arange(N) % 3
+    mean, cov = np.zeros(D), np.eye(D) + 0.3
+    x, w = jax.device_put((rows, weights), NamedSharding(mesh, PartitionSpec(axis)))
+    wanted_cov = np.cov(rows.T, bias=True)
+    literal = jax.value_and_grad(reference.log_likelihood, (1, 2))
+    cases = [
+        (lambda x, w: jax.value_and_grad(mvn.log_likelihood, (1, 2))(x, mean, cov), literal(rows, mean, cov)),
+        (lambda x, w: mvn.log_likelihood(x, mean, cov, weights=w), reference.log_likelihood(rows, mean, cov, weights)),
+        (lambda x, w: jax.grad(mvn.log_likelihood)(x, mean, cov), -(rows - mean) @ np.linalg.inv(cov)),
+        (lambda x, w: mvn.logpdf(x, mean, cov), jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov)),
+        (lambda x, w: mvn.logpdf(x, mean, cov, mask=x > 0), mvn.logpdf(rows, mean, cov, mask=rows > 0)),
+        (lambda x, w: mvn.closed_form(x, weights=w).cov, np.cov(rows.T, bias=True, fweights=weights)),
+        (lambda x, w: jax.grad(lambda x: mvn.closed_form(x).cov.trace())(x), 2 * (rows - rows.mean(0)) / N),
+        (lambda x, w: mvn.fit(x).cov, wanted_cov),
+    ]  # fmt: skip
+    for function, wanted in cases:
+        program = jax.jit(function).lower(x, w).compile()
+        assert_close(program(x, w), wanted, 1e-10)
+        for shapes in re.findall(COLLECTIVES, program.as_text()):
+            for shape in re.findall(r"\[([\d,]+)\]", shapes):
+                assert math.prod(map(int, shape.split(","))) <= 8 * D * D, shapes
+
+    fit = mvn.fit(x, weights=np.ones(N))
+    assert_close(fit.cov, wanted_cov, 1e-10)
+    assert fit.cov.sharding.device_set == x.sharding.device_set
+    assert mvn.verify(x, fit).verdict == "global maximum"
+    gaps = with_gaps(rows[:80, :2], 0.1)
+    assert_close(mvn.fit(jax.device_put(gaps, x.sharding)).cov, mvn.fit(gaps).cov, 1e-12)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_enable_x64", True)
+    kind, layout = AxisType[sys.argv[1]], sys.argv[2]
+    shape, names = ((2, 4), ("model", "rows")) if layout == "grid" else ((8,), ("rows",))
+    mesh = jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
+    with jax.set_mesh(mesh) if layout == "current" else contextlib.nullcontext():
+        check(mesh, "rows")
+    print("checked")

@@ -1,0 +1,91 @@
+"""What can be known about GPUs and TPUs without one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import mvn_jax as mvn
+from benchmarks.data import sample
+from mvn_jax import reference
+from mvn_jax._core import kernels, layouts
+from mvn_jax._data import moments
+from tests.support import assert_close
+
+
+def with_gradient(function):
+    def total(*arguments):
+        return sum(leaf.sum() for leaf in jax.tree.leaves(function(*arguments)))
+
+    return lambda *arguments: (
+        function(*arguments),
+        jax.grad(total, (0, 1, 2))(*arguments),
+        jax.jvp(
+            lambda *params: jax.grad(total, (1, 2))(arguments[0], *params),
+            arguments[1:],
+            arguments[1:],
+        ),
+    )
+
+
+PROGRAMS = {
+    "logpdf": with_gradient(mvn.logpdf),
+    "precision": with_gradient(lambda x, mean, matrix: mvn.log_likelihood(x, mean, precision=matrix)),
+    "weights": with_gradient(lambda x, mean, matrix: mvn.log_likelihood(x, mean, scale_tril=mvn.to_scale_tril(matrix), weights=x[:, 0])),
+    "mask": with_gradient(lambda x, mean, cov: mvn.log_likelihood(x, mean, cov, mask=x > 0)),
+    "summary": with_gradient(lambda x, mean, cov: mvn.log_likelihood(mvn.summarize(x).merge(mvn.Summary.from_moments(5, mean, cov)), mean, cov)),
+    "closed_form": with_gradient(lambda x, mean, cov: mvn.closed_form(x, weights=x[:, 0])),
+    "reference": with_gradient(reference.log_likelihood),
+    "fit": lambda x, mean, cov: mvn.fit(x, init=mvn.Gaussian(mean, cov)).corr,
+    "lbfgs": lambda x, mean, cov: mvn.fit(x, optimizer=optax.lbfgs()).cov,
+    "model": lambda x, mean, cov: mvn.fit(x, mvn.models.factor(1)).cov,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(("platform", "d"), [("cuda", 4), ("cuda", 20), ("tpu", 20)])
+def test_lowers_with_every_product_at_full_precision(name, platform, d):
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1_000_003, d), (d,), (d, d)]]
+    text = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])(*shapes).mlir_module()
+    products = re.findall(r"stablehlo\.(?:dot_general|dot|convolution)\b.*", text)
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+
+
+@pytest.fixture
+def accelerator_layout(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(kernels, "Layout", layouts.AcceleratorLayout)
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("x64", "accelerator_layout")
+@pytest.mark.parametrize(("n", "d"), [(800_011, 3), (101, 12), (120_011, 20), (4_507, 520)])
+def test_the_accelerator_algorithm_gives_the_right_numbers(n, d):
+    rows, mean, cov = sample(n, d), np.zeros(d), np.eye(d) + 0.5
+    weights = 1.0 + np.arange(n) % 2
+    fast = jax.value_and_grad(
+        lambda *params: mvn.log_likelihood(rows, *params, weights=weights), (0, 1)
+    )
+    literal = jax.value_and_grad(
+        lambda *params: reference.log_likelihood(rows, *params, weights), (0, 1)
+    )
+    assert_close(fast(mean, cov), literal(mean, cov), 1e-11)
+    assert_close(
+        mvn.logpdf(rows, mean, cov),
+        jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov),
+        1e-12,
+    )
+    assert_close(jax.jit(mvn.closed_form)(rows).cov, np.cov(rows.T, bias=True), 1e-12)
+
+
+def test_host_rows_sent_to_the_device_come_back_as_float64(monkeypatch):
+    monkeypatch.setattr(moments, "worth_sending_to_accelerator", lambda n, d: True)
+    rows = sample(300, 4)
+    cov = mvn.closed_form(rows).cov
+    assert type(cov) is np.ndarray
+    assert_close(cov, np.cov(rows.T, bias=True), 1e-14)

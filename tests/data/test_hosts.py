@@ -1,0 +1,36 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import mvn_jax as mvn
+from tests.data.host_process import GAPS, ROWS
+from tests.support import assert_close, python
+
+
+def test_three_processes_with_unequal_shares_get_the_same_fit():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(
+            pool.map(
+                lambda process: python("-m", "tests.data.host_process", port, process), range(3)
+            )
+        )
+    first, *others = (json.loads(output.splitlines()[-1]) for output in outputs)
+    assert others == [first, first]
+    for name, rows, tolerance in [
+        ("complete", ROWS, 1e-9),
+        ("no files", ROWS, 1e-9),
+        ("local", ROWS, 1e-9),
+        ("gaps", GAPS, 1e-8),
+        ("global", ROWS, 1e-5),
+    ]:
+        wanted = mvn.fit(rows)
+        assert first[name][0] == wanted.n
+        assert_close(np.array(first[name][1]), wanted.cov, tolerance)
+    assert first["bad"].startswith("process 1: the value at row index 0, column 0, is infinite")
+    assert "same rows" in first["same"]
+    assert first["verdict"] == "global maximum"

@@ -1,0 +1,89 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import mvn_jax as mvn
+from benchmarks.data import sample, with_gaps
+from mvn_jax._data import reader, sources
+from tests.support import assert_close
+
+ROWS = sample(3000, 3)
+FRAME = pd.DataFrame(ROWS, columns=list("abc"))
+COV = np.cov(ROWS.T, bias=True)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK_VALUES", 600)
+
+
+def test_paths_of_every_kind_are_matched_by_name(tmp_path):
+    paths = [tmp_path / name for name in ("one.csv.gz", "two.parquet", "three.npz")]
+    FRAME[:1000].to_csv(paths[0])
+    FRAME[1000:2000][list("cab")].to_parquet(paths[1])
+    mvn.summarize(FRAME[2000:][list("bca")]).save(paths[2])
+    for data in (paths, iter(paths)):
+        fit = mvn.fit(data)
+        assert fit.columns == ("a", "b", "c")
+        assert_close(fit.cov, COV, 1e-12)
+    mvn.summarize(FRAME.rename(columns={"a": "z"})).save(paths[2])
+    with pytest.raises(ValueError, match="three.npz does not match"):
+        mvn.fit(paths)
+
+
+def test_memory_maps(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    for mode in ("r", "c"):
+        assert_close(
+            mvn.closed_form(np.load(tmp_path / "rows.npy", mmap_mode=mode)).cov, COV, 1e-13
+        )
+
+
+def test_an_iterator_may_reuse_its_buffer_and_vary_its_length(compilations):
+    def chunks():
+        buffer = np.empty((3000, 3))
+        for chunk in np.split(ROWS, [0, 1, 3, 40, 41, 900, 1000, 2999]):
+            buffer[: len(chunk)] = chunk
+            yield buffer[: len(chunk)]
+
+    assert_close(mvn.closed_form(chunks()).cov, COV, 1e-13)
+    weights = np.arange(3000) % 3
+    assert_close(
+        mvn.closed_form(chunks(), weights=weights).cov,
+        np.cov(ROWS.T, bias=True, fweights=weights),
+        1e-13,
+    )
+    assert compilations == []
+
+
+def test_weights_from_a_column(tmp_path):
+    frame = FRAME.assign(count=np.arange(3000) % 3)
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    for data in (frame, tmp_path / "rows.csv"):
+        assert_close(
+            mvn.closed_form(data, weights="count").cov,
+            np.cov(ROWS.T, bias=True, fweights=frame["count"]),
+            1e-13,
+        )
+
+
+def test_bad_streams_name_the_place():
+    late = np.vstack([ROWS, [[0, np.inf, 0]]])
+    for chunks, message in [
+        ([ROWS, ROWS[:, :2]], "chunk 2 .* expected 3 columns, found 2"),
+        ([FRAME, FRAME.rename(columns={"c": "z"})], "chunk 2 .*'z'"),
+        (np.array_split(late, 7), "row index 3000, column 1"),
+        (ROWS, "could be rows"),
+        ([], "empty"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mvn.fit(iter(chunks))
+
+
+def test_a_stream_with_few_patterns_takes_bounded_memory():
+    state = reader.Reader(
+        complete_only=False, keep_rows=False, sample_values=0, shortened_size=3000
+    )
+    state.read((with_gaps(ROWS, 0.2, seed) for seed in range(30)), None)
+    assert state.used_rows > 80_000
+    assert sum(len(chunk.values) for chunk in state.kept) < 2500

@@ -1,0 +1,104 @@
+"""Oracles and inputs that several test modules use."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import mpmath
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.linalg import solve_triangular
+from scipy.stats import multivariate_normal
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+COMPLETE = [
+    "penguins", "winequality-red", "holzinger_swineford", "orthodont_wide", "marks",
+    "nist_numacc4", "nist_michelso", "nist_longley",
+]  # fmt: skip
+
+
+def shared_path(name):
+    if not SHARED.is_dir():
+        pytest.skip("the reference data are not beside this checkout")
+    return SHARED / name
+
+
+def expected(name):
+    return json.loads(shared_path("expected.json").read_text())[name]
+
+
+def dataset(name):
+    entry = expected(name)
+    frame = pd.read_csv(
+        shared_path(entry["file"]), sep=entry["delimiter"], float_precision="round_trip"
+    )
+    return frame[entry["columns"]]
+
+
+def local_distance(estimate, mean, scale_tril):
+    """The largest error of `estimate`, in units of the Gaussian (mean, scale_tril)."""
+    mean, factor = np.asarray(mean, float), np.asarray(scale_tril, float)
+    shift = solve_triangular(factor, np.asarray(estimate.mean, float) - mean, lower=True)
+    stretch = solve_triangular(factor, np.asarray(estimate.scale_tril, float), lower=True)
+    return max(np.abs(shift).max(), np.abs(stretch - np.eye(len(mean))).max())
+
+
+def exact_estimate(rows):
+    """The mean and the Cholesky factor in 60-digit arithmetic."""
+    with mpmath.workdps(60):
+        x, ones = mpmath.matrix(np.asarray(rows, float).tolist()), mpmath.ones(len(rows), 1)
+        mean = x.T * ones / len(rows)
+        centred = x - ones * mean.T
+        factor = mpmath.cholesky(centred.T * centred / len(rows), tol=0)
+        return np.array(mean.tolist(), float).ravel(), np.array(factor.tolist(), float)
+
+
+def observed_logpdf(rows, mean, cov):
+    """One SciPy density per row, of the entries that are not NaN."""
+    values = np.zeros(len(rows))
+    for index, (row, centre) in enumerate(
+        zip(rows, np.broadcast_to(mean, rows.shape), strict=True)
+    ):
+        if (seen := ~np.isnan(row)).any():
+            values[index] = multivariate_normal.logpdf(
+                row[seen], centre[seen], cov[np.ix_(seen, seen)]
+            )
+    return values
+
+
+def observed_gradients(rows, mean, cov):
+    """The textbook gradients, one row at a time."""
+    in_mean, in_cov = np.zeros_like(mean), np.zeros_like(cov)
+    for row in rows:
+        seen = ~np.isnan(row)
+        inverse = np.linalg.inv(cov[np.ix_(seen, seen)])
+        score = inverse @ (row - mean)[seen]
+        in_mean[seen] += score
+        in_cov[np.ix_(seen, seen)] += (np.outer(score, score) - inverse) / 2
+    return in_mean, in_cov
+
+
+def assert_close(found, wanted, tolerance):
+    """Each array agrees to `tolerance`, relative to its largest entry."""
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert np.shape(a) == np.shape(b)
+        assert np.isfinite(a).all()
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
+
+
+def python(*arguments, **options):
+    """Run a fresh interpreter, which must succeed, and return what it prints."""
+    process = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout

@@ -1,0 +1,39 @@
+import numpy as np
+from sklearn.covariance import EmpiricalCovariance
+from sklearn.utils.estimator_checks import check_estimator
+
+from benchmarks.data import sample, with_gaps
+from mvn_jax.sklearn import GaussianMLE
+from tests.support import assert_close, observed_logpdf
+
+ROWS = sample(100, 3)
+
+
+def test_passes_the_estimator_checks():
+    results = check_estimator(GaussianMLE(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 30
+
+
+def test_agrees_with_empirical_covariance():
+    def outputs(estimator):
+        estimator.fit(ROWS)
+        return (
+            estimator.location_,
+            estimator.covariance_,
+            estimator.precision_,
+            estimator.score(2 * ROWS),
+            estimator.mahalanobis(2 * ROWS),
+        )
+
+    assert_close(outputs(GaussianMLE()), outputs(EmpiricalCovariance()), 1e-10)
+
+
+def test_scores_only_the_observed_entries():
+    rows = with_gaps(ROWS, 0.2)
+    estimator = GaussianMLE().fit(rows)
+    mean, cov = estimator.location_, estimator.covariance_
+    densities, peaks = (
+        observed_logpdf(x, mean, cov) for x in (rows, np.where(np.isnan(rows), np.nan, mean))
+    )
+    assert_close(estimator.score_samples(rows), densities, 1e-12)
+    assert_close(estimator.mahalanobis(rows), 2 * (peaks - densities), 1e-12)
