@@ -1,4 +1,4 @@
-"""The likelihood, `logpdf`, `closed_form` and `fit` against their peers, on JAX's default device."""
+"""The likelihood, `logpdf`, `closed_form` and `fit` against their peers, on the default device."""
 
 import os
 

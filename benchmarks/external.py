@@ -10,7 +10,7 @@ import numpy as np
 
 
 def run_r(package: str, code: str, rows: np.ndarray) -> tuple[float, np.ndarray] | None:
-    """The best seconds of two runs of `code`, which sees the matrix `x`, and the numbers it gives."""
+    """The best seconds of two runs of `code`, which sees the matrix `x`, and its numbers."""
     rscript = os.environ.get("RSCRIPT") or shutil.which("Rscript")
     if rscript is None:
         return None

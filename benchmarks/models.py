@@ -13,7 +13,8 @@ LAVAAN = """
     frame <- as.data.frame(x)
     indicators <- split(names(frame), rep(1:3, each = ncol(x) / 3))
     model <- paste0("f", 1:3, " =~ ", sapply(indicators, paste, collapse = " + "), collapse = "\\n")
-    fit <- cfa(model, frame, missing = "ml", se = "none", test = "none", h1 = FALSE, baseline = FALSE)
+    fit <- cfa(model, frame, missing = "ml", se = "none", test = "none",
+               h1 = FALSE, baseline = FALSE)
     fit@loglik$loglik
 """
 

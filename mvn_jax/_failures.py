@@ -105,16 +105,19 @@ def loop_error(fit: Fit) -> ValueError:
         involved = _dependent(scale_tril / row_norms(scale_tril)[:, None], 1e-6)
         return NoMaximumError(
             f"there is no maximum: the likelihood keeps rising as the covariance of "
-            f"{column_list(columns, involved)} becomes singular. They are collinear, or too few rows "
-            "observe them together. Leave one out, or fit a model with fewer parameters"
+            f"{column_list(columns, involved)} becomes singular. They are collinear, or too few "
+            "rows observe them together. Leave one out, or fit a model with fewer parameters"
         )
-    progress = f"after {fit.steps} steps, with the gradient at {norm:.2g} and the tolerance {fit.tolerance:.2g}"
+    progress = (
+        f"after {fit.steps} steps, with gradient {norm:.2g} and tolerance {fit.tolerance:.2g}"
+    )
     messages = {
-        Status.OUT_OF_STEPS: f"out of steps {progress}. Raise max_steps, or use the default optimizer",
+        Status.OUT_OF_STEPS: f"out of steps {progress}. Raise max_steps, "
+        "or use the default optimizer",
         Status.STALLED: f"stalled {progress}. Try another start or the default optimizer, "
         "or a tolerance that rounding allows",
-        Status.NON_FINITE: f"non-finite likelihood or gradient {progress}. Lower the learning rate, "
-        "or start nearer the data",
+        Status.NON_FINITE: f"non-finite likelihood or gradient {progress}. "
+        "Lower the learning rate, or start nearer the data",
         Status.PRECISION_LIMIT: _precision_limit(scale_tril.dtype),
     }
     if status == Status.NON_FINITE and np.isnan(norm):
@@ -138,7 +141,8 @@ def _constant(columns: Names, constant: np.ndarray) -> NoMaximumError:
     indices = np.flatnonzero(constant)
     verb, them = _is_it(indices)
     return NoMaximumError(
-        f"there is no maximum: {column_list(columns, indices)} {verb} constant (to rounding). Leave {them} out"
+        f"there is no maximum: {column_list(columns, indices)} {verb} constant (to rounding). "
+        f"Leave {them} out"
     )
 
 

@@ -12,7 +12,7 @@ import optax
 from mvn_jax import _failures, _tables
 from mvn_jax._core.charts import CholeskyChart
 from mvn_jax._core.gaussian import Point, separation
-from mvn_jax._core.linalg import Array, PyTree, full_precision, is_traced
+from mvn_jax._core.linalg import Array, PyTree, cholesky, full_precision, is_traced
 from mvn_jax._core.loop import Outcome
 from mvn_jax._core.model import Model, Unstructured
 from mvn_jax._core.status import Status
@@ -189,16 +189,29 @@ def _assemble(
 @full_precision
 def _model_estimates(chart: Any, point: Array) -> tuple[Array, Array, Array, PyTree]:
     mean, cov = chart.moments(point)
-    return mean, cov, jnp.linalg.cholesky(cov), chart.params(point)
+    return mean, cov, cholesky(cov), chart.params(point)
 
 
 def _without_estimates(dataset: Dataset, model: Model, status: Status) -> Fit:
     nan, d = np.float64(np.nan), dataset.width
     point = Point(np.full(d, nan), np.broadcast_to(nan, (d, d)))
     return Fit(
-        point.mean, point.scale_tril, point.scale_tril, None, nan, dataset.total_weight, 0, status,
-        nan, nan, None, CholeskyChart(), point, model=model.name, **dataset.facts(),
-    )  # fmt: skip
+        point.mean,
+        point.scale_tril,
+        point.scale_tril,
+        None,
+        nan,
+        dataset.total_weight,
+        0,
+        status,
+        nan,
+        nan,
+        None,
+        CholeskyChart(),
+        point,
+        model=model.name,
+        **dataset.facts(),
+    )
 
 
 def _zero_variances(result: Fit, at_boundary: np.ndarray | None) -> tuple[str, ...]:

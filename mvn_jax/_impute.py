@@ -69,7 +69,7 @@ def _fill(
     gaps, means = np.isnan(values), np.broadcast_to(mean, values.shape)
     counts = np.count_nonzero(gaps, axis=1)
     spread = np.zeros(values.shape)
-    for count in np.flatnonzero(np.bincount(counts)[1:]) + 1:
+    for count in (np.flatnonzero(np.bincount(counts)[1:]) + 1).tolist():
         members = np.flatnonzero(counts == count)
         blocks = min(len(members), 1 + len(members) * (count**2 + d) // _BLOCK_VALUES)
         for rows in np.array_split(members, blocks):

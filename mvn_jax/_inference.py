@@ -111,7 +111,7 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
             raise ValueError(f"the {name} fit did not converge: {result.status}")
     sizes = [(float(f.n), len(f.cov), int(f.missing_cells)) for f in (restricted, full)]
     names = {frozenset(f.columns) for f in (restricted, full) if f.columns is not None}
-    if not np.allclose(*sizes, rtol=1e-9) or len(names) > 1:
+    if not np.allclose(sizes[0], sizes[1], rtol=1e-9) or len(names) > 1:
         raise ValueError(
             "the two fits are not of the same data: their rows, columns or gaps differ"
         )

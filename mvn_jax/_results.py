@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from mvn_jax import _tables
-from mvn_jax._core.charts import Chart
 from mvn_jax._core.gaussian import correlation
 from mvn_jax._core.linalg import Array, PyTree, is_traced, namespace
 from mvn_jax._core.loop import History
@@ -45,7 +44,7 @@ class Fit:
     tolerance: Array
     history: History | None
     # Where the fit is in the model's own coordinates, for `verify` and `standard_errors`.
-    chart: Chart
+    chart: PyTree
     point: PyTree
     rows_used: Array
     empty_rows: Array = 0

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 
 def locate(objective: Objective, point: PyTree) -> Position:
-    """Value and gradient at a point, as NumPy: a default fit of no steps, which is compiled already."""
+    """Value and gradient as NumPy, from a default fit of no steps: that is compiled already."""
     return jax.device_get(run(objective, point, Settings(max_steps=0)).position)
 
 

@@ -136,7 +136,8 @@ def report_notes(report: Any) -> list[str]:
 
 def literal_text(run: Any) -> str:
     rows = f"{run.rows:,} evenly spaced rows" if run.subsampled else f"all {run.rows:,} rows"
-    return f"{run.distance:.1e} from the closed form of {rows}; {run.status} after {_count(run.steps, 'step')}"
+    ending = f"{run.status} after {_count(run.steps, 'step')}"
+    return f"{run.distance:.1e} from the closed form of {rows}; {ending}"
 
 
 def _boundary_note(names: Sequence[str]) -> list[str]:

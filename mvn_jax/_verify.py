@@ -74,9 +74,9 @@ def prepare_for(data: Any, at: Any, weights: Any, sample_values: int = 0) -> Dat
             )
         except ValueError as error:
             raise ValueError(f"the data do not match the estimates: {error}") from None
-        if order is not None:
+        if order is not None and isinstance(at, Fit):
             raise ValueError(
-                f"give the data with the columns in the order of the fit: {list(at.columns)}"
+                f"give the data with the columns in the order of the fit: {at.columns}"
             )
     return dataset
 
@@ -127,9 +127,17 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
             flat = _involved(objective, position, spectrum.direction(), names)
 
     report = Report(
-        verdict, norm, tolerance, spectrum.lowest, spectrum.highest, spectrum.eigenvalues, distance, gap,
-        flat_parameters=flat, zero_variances=getattr(at, "zero_variances", ()),
-    )  # fmt: skip
+        verdict,
+        norm,
+        tolerance,
+        spectrum.lowest,
+        spectrum.highest,
+        spectrum.eigenvalues,
+        distance,
+        gap,
+        flat_parameters=flat,
+        zero_variances=getattr(at, "zero_variances", ()),
+    )
     return Examination(report, objective, position)
 
 

@@ -107,7 +107,7 @@ def test_each_failure_has_its_status(options, status):
 
 
 def test_precision_limit():
-    rows = jnp.asarray(ROWS + [2e4, 0, 0, 0])
+    rows = jnp.asarray(ROWS + np.array([2e4, 0, 0, 0]))
     assert (
         mvn.fit(rows, throw=False).status
         == jax.jit(mvn.fit)(rows).status

@@ -149,9 +149,14 @@ def test_the_marks_butterfly(unit):
 def test_built_in_models_match_scipy_with_gaps_weights_and_a_known_mean(model, cov, start):
     rows, weights, mean = with_gaps(ROWS[:30], 0.2), 1 + np.arange(30) % 2, np.full(4, 0.1)
     best = scipy.optimize.minimize(
-        lambda p: -weights @ observed_logpdf(rows, mean, cov(p)), start, method="SLSQP", tol=1e-12,
-        bounds=[(0.05, 0.95 if index == 1 and len(start) == 2 else 9) for index in range(len(start))],
-    )  # fmt: skip
+        lambda p: -weights @ observed_logpdf(rows, mean, cov(p)),
+        start,
+        method="SLSQP",
+        tol=1e-12,
+        bounds=[
+            (0.05, 0.95 if index == 1 and len(start) == 2 else 9) for index in range(len(start))
+        ],
+    )
     fit = mvn.fit(rows, model(mean=mean), weights=weights)
     assert_close((fit.mean, fit.cov, fit.log_likelihood), (mean, cov(best.x), -best.fun), 1e-5)
     assert fit.n_parameters == len(start)

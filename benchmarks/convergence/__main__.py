@@ -117,10 +117,11 @@ def measure(
         entry | {"times ours": entry["seconds"] / race[0]["seconds"]} for entry in race
     ]
 
+    shape = f"{len(rows):,} x {rows.shape[1]}"
     sections = {
         "Steps to the default tolerance": report.grid_table(runs),
         "Seconds of compilation": report.compile_table(runs),
-        f"To a gap of {baseline.GAP_PER_ROW} per row, on {len(rows):,} x {rows.shape[1]}": report.markdown(
+        f"To a gap of {baseline.GAP_PER_ROW} per row on {shape}": report.markdown(
             results["baseline"]
         ),
     }

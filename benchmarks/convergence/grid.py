@@ -1,6 +1,7 @@
 """Run each method on each cell of a grid, and keep every outcome."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -66,9 +67,8 @@ def run_grid(
             for method in methods:
                 compile_seconds = 0.0
                 if method.label not in programs:
-                    compile_seconds, programs[method.label] = timed(
-                        lambda: _compile(method, summary, init, max_steps)
-                    )  # noqa: B023
+                    compiling = functools.partial(_compile, method, summary, init, max_steps)
+                    compile_seconds, programs[method.label] = timed(compiling)
                 # The rate is searched on the first seed and kept for the others.
                 key = (method.label, cell[:-1])
                 tried = [

@@ -85,7 +85,8 @@ def _fitting() -> argparse.ArgumentParser:
     add(
         "--optimizer",
         metavar="NAME",
-        help="natural, lbfgs, adam, sgd or any optax optimizer, with settings as in adam:learning_rate=0.01",
+        help="natural, lbfgs, adam, sgd or any optax optimizer, "
+        "with settings as in adam:learning_rate=0.01",
     )
     add(
         "--starts",

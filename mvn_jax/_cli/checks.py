@@ -127,7 +127,8 @@ def _textbook_hessian(dataset: Dataset, fit: Fit) -> Check:
     )
     if d > _TEXTBOOK_COLUMNS:
         return Check(claim, None, f"only checked up to {_TEXTBOOK_COLUMNS} columns")
-    # The signs of the eigenvalues survive a linear change of variables, and rounding does not hide them then.
+    # The signs of the eigenvalues survive a change of variables, which keeps rounding from
+    # hiding them.
     spread = row_norms(fit.scale_tril)
     frame = (
         np.diag(spread) if rounding.amplification(fit.scale_tril, spread) < 100 else fit.scale_tril

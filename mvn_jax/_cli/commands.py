@@ -100,9 +100,7 @@ def summarize(arguments: argparse.Namespace) -> int:
     _check_output(arguments.output, arguments.files)
     dataset = inputs.read(arguments, complete_only=True).dataset
     mvn.summarize(dataset).save(arguments.output)
-    note(
-        f"Stored a summary of {dataset.used_rows:,} rows and {dataset.width} columns in {arguments.output}."
-    )
+    note(f"Stored {dataset.used_rows:,} rows of {dataset.width} columns in {arguments.output}.")
     return 0
 
 
@@ -187,7 +185,10 @@ def _facts(source: Input, result: mvn.Fit, report: mvn.Report) -> dict[str, Any]
         "model n rows_used empty_rows missing_cells patterns mean cov corr params log_likelihood "
         "aic bic n_parameters steps status converged maxima"
     )
-    of_report = "verdict gradient_norm hessian_min hessian_max closed_form_distance gap flat_parameters zero_variances"
+    of_report = (
+        "verdict gradient_norm hessian_min hessian_max closed_form_distance gap "
+        "flat_parameters zero_variances"
+    )
     facts = {
         "columns": _tables.column_names(result.columns, len(result.cov)),
         "left_out": source.left_out,

@@ -80,8 +80,8 @@ def read(
     )
     for name, value, times in [] if profile is None else profile.suspected_codes():
         note(
-            f"Column {quoted(name)} has the far-out value {value:g} in {times:,} rows, and it was used "
-            f"as a number. If it marks a gap, pass --missing={value:g}."
+            f"Column {quoted(name)} has the far-out value {value:g} in {times:,} rows, "
+            f"and it was used as a number. If it marks a gap, pass --missing={value:g}."
         )
     return Input(dataset, left_out, profile)
 

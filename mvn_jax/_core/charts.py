@@ -15,7 +15,7 @@ from jax import lax
 
 from mvn_jax._core import rounding
 from mvn_jax._core.gaussian import Point, to_scale_tril
-from mvn_jax._core.linalg import Array, PyTree, probes, solve_lower, times_transpose
+from mvn_jax._core.linalg import Array, PyTree, cholesky, probes, solve_lower, times_transpose
 
 Loss = Callable[[Point], Array]
 
@@ -34,7 +34,7 @@ class Survey(NamedTuple):
 
 
 class Step(NamedTuple):
-    """(u, A) in m + L u and L T(A), where T takes the lower triangle and exponentiates its diagonal."""
+    """(u, A) in m + L u and L T(A), where T is `to_scale_tril`."""
 
     mean: Array
     factor: Array
@@ -118,7 +118,7 @@ class ModelChart:
 
     def gaussian(self, point: Array) -> Point:
         mean, cov = self.moments(point)
-        return Point(mean, jnp.linalg.cholesky(cov))
+        return Point(mean, cholesky(cov))
 
     def params(self, point: Array) -> PyTree:
         params = self.unflatten(point)
@@ -140,7 +140,7 @@ class ModelChart:
 
     def survey(self, point: Array, loss: Loss) -> Survey:
         def moment_loss(moments: tuple[Array, Array]) -> tuple[Array, Array]:
-            scale_tril = jnp.linalg.cholesky(moments[1])
+            scale_tril = cholesky(moments[1])
             return loss(Point(moments[0], scale_tril)), scale_tril
 
         moments, pull_back = jax.vjp(self.moments, point)

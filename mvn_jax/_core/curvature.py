@@ -9,7 +9,7 @@ import numpy as np
 
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import Array, PyTree, full_precision, times_transpose
+from mvn_jax._core.linalg import Array, PyTree, cholesky, full_precision, times_transpose
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.summary import Summary
 
@@ -42,8 +42,8 @@ def expected_hessian_product(objective: Objective, position: Position, vector: A
 
     def surrogate(vector: Array) -> Array:
         mean_change, cov_change = change(vector)
-        in_cov = at_zero.loss(Point(jnp.zeros_like(mean), jnp.linalg.cholesky(cov + cov_change)))
-        return in_cov - at_zero.loss(Point(mean_change, jnp.linalg.cholesky(cov)))
+        in_cov = at_zero.loss(Point(jnp.zeros_like(mean), cholesky(cov + cov_change)))
+        return in_cov - at_zero.loss(Point(mean_change, cholesky(cov)))
 
     return _times_hessian(surrogate, vector)
 

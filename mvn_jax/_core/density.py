@@ -16,6 +16,7 @@ from mvn_jax._core.kernels import unrolled_norms, without_void_rows
 from mvn_jax._core.layouts import NARROW
 from mvn_jax._core.linalg import (
     PyTree,
+    cholesky,
     full_precision,
     invert_lower,
     solve_lower,
@@ -163,7 +164,7 @@ def _row_densities(x: Array, mean: Array, scale_tril: Array, mask: Array | None)
 
     n = math.prod(batch)
     if d <= NARROW and scale_tril.ndim > 2:
-        distance = unrolled_norms(*jnp.broadcast_arrays(x, mean), scale_tril)
+        distance = unrolled_norms(x - mean, jnp.zeros(d, x.dtype), scale_tril)
     elif not _worth_inverting(n, scale_tril):
         residual = jnp.broadcast_to(x - mean, shape)
         if scale_tril.ndim == 2:
@@ -189,15 +190,17 @@ def _masked_densities(x: Array, mean: Array, scale_tril: Array, mask: Array) -> 
         observed_cov = jnp.where(
             mask[..., :, None] & mask[..., None, :], cov, jnp.eye(d, dtype=cov.dtype)
         )
-        padded = _row_densities(
-            residual, jnp.zeros(d, cov.dtype), jnp.linalg.cholesky(observed_cov), None
-        )
+        padded = _row_densities(residual, jnp.zeros(d, cov.dtype), cholesky(observed_cov), None)
         return padded - log_density((~mask).sum(axis=-1, dtype=cov.dtype), 0, 0)
 
     def in_batches(per_row: PerRow, cov: PyTree) -> Array:
-        one_row = jax.checkpoint(lambda row: marginal(*row, cov))
+        one_row = jax.checkpoint(lambda row: marginal(row[0], row[1], cov))
         return lax.map(one_row, per_row, batch_size=max(1, 2**18 // d**2))
 
+    try:
+        jnp.broadcast_shapes(x.shape, mean.shape, mask.shape)
+    except ValueError:
+        raise ValueError(f"mask has shape {mask.shape}, but the data {x.shape}") from None
     residual = jnp.where(mask, x, 0) - jnp.where(mask, mean, 0)
     cov = times_transpose(scale_tril)
     if cov.ndim > 2 or mask.shape != residual.shape or mask.size * d <= 2**18:
@@ -223,9 +226,9 @@ def _scale_tril(matrix: Array, kind: str, d: int) -> Array:
     if kind == "scale_tril":
         return jnp.tril(matrix)
     if kind == "cov":
-        return jnp.linalg.cholesky(matrix)
+        return cholesky(matrix)
     # Factoring with the axes reversed gives precision = U U^T with U upper, and L = U^-T.
-    upper = jnp.linalg.cholesky(matrix[..., ::-1, ::-1])[..., ::-1, ::-1]
+    upper = cholesky(matrix[..., ::-1, ::-1])[..., ::-1, ::-1]
     return invert_lower(upper.mT)
 
 

@@ -19,7 +19,7 @@ from mvn_jax._core.linalg import (
 
 
 def to_scale_tril(raw: Array) -> jax.Array:
-    """Turn any (..., d, d) array into a Cholesky factor: the lower triangle, diagonal exponentiated.
+    """A Cholesky factor from any (..., d, d) array: its lower triangle, diagonal exponentiated.
 
     >>> to_scale_tril(jnp.zeros((2, 2))).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
@@ -120,7 +120,7 @@ def correlation(scale_tril: Array) -> Array:
 
 
 def separation(near: Point, far: Point) -> tuple[float, float]:
-    """The largest local coordinate of `far` around `near`, and KL(far || near), for NumPy arrays."""
+    """The largest local coordinate of `far` around `near`, and KL(far || near). NumPy only."""
     shift = solve_lower(near.scale_tril, np.atleast_2d(far.mean - near.mean).T)
     stretch = solve_lower(near.scale_tril, far.scale_tril)
     with np.errstate(all="ignore"):

@@ -66,7 +66,7 @@ def _expected_moments(rows: Rows, mean: Array, scale_tril: Array) -> tuple[Array
     """The log-likelihood, sum w E[z] (row by row if the mean is) and sum w E[z z^T]."""
     d = len(scale_tril)
     whitener = invert_lower(scale_tril).T
-    log_det = distance = 0.0
+    log_det = distance = jnp.zeros(())
     total, scatter = jnp.zeros_like(mean), jnp.zeros_like(scale_tril)
     for group in rows.groups:
         root = scale_tril if group.lists_observed else whitener

@@ -42,7 +42,7 @@ def moments(
     """
 
     def block_moments(block: PerRow, shared: PyTree) -> PyTree:
-        weighted, tiles = _whiten_block(layout, block, *shared, solve=solve)
+        weighted, tiles = _whiten_block(layout, block, shared, solve)
         products = [
             [layout.product(left, right) for right in tiles[: row + 1]]
             for row, left in enumerate(weighted)
@@ -56,7 +56,8 @@ def moments(
         [[products[i][j] if j <= i else products[j][i].T for j in tiles] for i in tiles]
     )
     total = jnp.concatenate(sums).reshape(fold, d).sum(axis=0)
-    return total, sum(scatter[k : k + d, k : k + d] for k in range(0, fold * d, d))
+    on_diagonal = (scatter[k : k + d, k : k + d] for k in range(0, fold * d, d))
+    return total, functools.reduce(jnp.add, on_diagonal)
 
 
 @_by_platform
@@ -66,7 +67,7 @@ def sum_of_squares(
     """sum w |z|^2."""
 
     def block_sum(block: PerRow, shared: PyTree) -> Any:
-        weighted, tiles = _whiten_block(layout, block, *shared)
+        weighted, tiles = _whiten_block(layout, block, shared)
         return sum((left * right).sum() for left, right in zip(weighted, tiles, strict=True))
 
     shared = _folded(layout, mean, scale_tril)
@@ -80,7 +81,7 @@ def squared_norms(layout: Layout, rows: Array, mean: Array, scale_tril: Array) -
         return unrolled_norms(rows, mean, scale_tril)
 
     def block_norms(block: PerRow, shared: PyTree) -> Any:
-        _, tiles = _whiten_block(layout, (*block, None, None), *shared)
+        _, tiles = _whiten_block(layout, (*block, None, None), shared)
         return sum((z * z).sum(axis=1) for z in tiles)
 
     return map_blocks(block_norms, (rows,), _folded(layout, mean, scale_tril), layout.block_rows)
@@ -121,10 +122,10 @@ def _folded(
 
 
 def _whiten_block(
-    layout: Layout, block: PerRow, mean: Array, matrix: Array | None, solve: bool = False
+    layout: Layout, block: PerRow, shared: PyTree, solve: bool = False
 ) -> tuple[list[Array], list[Array]]:
     """The tiles of w z and of z."""
-    rows, weights, skip = block
+    (rows, weights, skip), (mean, matrix) = block, shared
     size, d, fold = len(rows), layout.d, layout.fold
     rows = pad_rows(rows, fold).reshape(-1, fold * d)
     if weights is not None:

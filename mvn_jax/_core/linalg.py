@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from mvn_jax._core import triangular
 from mvn_jax._core.threads import serial_unless_large
 
 Array = Any  # a NumPy or a JAX array: results are of the kind that went in
@@ -43,7 +44,11 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def diagonal(matrix: Array) -> Array:
-    return matrix.diagonal(axis1=-2, axis2=-1)
+    if namespace(matrix) is np:
+        return matrix.diagonal(axis1=-2, axis2=-1)
+    # A strided slice fuses with its neighbours, where jnp.diagonal is a gather.
+    d = matrix.shape[-1]
+    return jax.lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], d * d), 0, d * d, d + 1, axis=-1)
 
 
 @full_precision
@@ -63,7 +68,7 @@ def row_norms(matrix: Array) -> Array:
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor, or NaN where the matrix is not positive definite."""
     if namespace(matrix) is jnp:
-        return jnp.linalg.cholesky(matrix)
+        return triangular.cholesky(matrix)
     with serial_unless_large(matrix):
         upper, failed = lapack.get_lapack_funcs("potrf", [matrix])(matrix.T)
     return np.full_like(matrix, np.nan) if failed else upper.T
@@ -72,7 +77,8 @@ def cholesky(matrix: Array) -> Array:
 def solve_lower(lower: Array, right: Array) -> Array:
     """lower^-1 right for a matrix `right`. A zero on the diagonal gives infinities."""
     if namespace(lower, right) is jnp:
-        return jax.lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
+        dtype = jnp.result_type(lower, right)
+        return triangular.solve_lower(jnp.asarray(lower, dtype), jnp.asarray(right, dtype))
     with serial_unless_large(right):
         return blas.get_blas_funcs("trsm", [lower, right])(1.0, lower.T, right, trans_a=True)
 

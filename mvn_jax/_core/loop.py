@@ -27,7 +27,7 @@ _MAX_HALVINGS = 60
 
 
 class History(NamedTuple):
-    """One entry for the start and one for each step. Under `jit`, NaN pads it to `max_steps + 1`."""
+    """An entry for the start and for each step. Under `jit`, NaN pads it to `max_steps + 1`."""
 
     log_likelihood: Array
     gradient_norm: Array
@@ -80,10 +80,9 @@ def _fingerprint(value: Any, enclosing: tuple[int, ...]) -> Hashable:
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, tuple | list | dict):
         return type(value), *map(inner, value.items() if isinstance(value, dict) else value)
-    # The transformation keeps an unhashable value alive, so its id is not reused.
-    return type(value), value if isinstance(value, Hashable) and not isinstance(
-        value, jax.Array
-    ) else id(value)
+    if isinstance(value, jax.Array) or not isinstance(value, Hashable):
+        return id(value)  # the transformation keeps it alive, so the id is not reused
+    return type(value).__name__, value
 
 
 @functools.partial(jax.jit, static_argnames=("stepper", "history_length"))
@@ -96,7 +95,7 @@ def climb(
     stepper: Stepper,
     history_length: int,
 ) -> Outcome:
-    """Step from `start` until the gradient is below `tolerance` (NaN for the default) or it fails."""
+    """Step from `start` until the gradient is below `tolerance` (NaN: the default), or fail."""
     optimizer = optax.with_extra_args_support(stepper.transformation)
     chart = objective.chart
     # Every step of the Cholesky chart is valid, so a non-finite one has diverged.

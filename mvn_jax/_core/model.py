@@ -25,13 +25,13 @@ class Model:
     pytree of starting values at which `cov` is positive definite.
 
     >>> import jax.numpy as jnp, mvn_jax as mvn
-    >>> model = Model(lambda p: (p["level"], p["variance"] * jnp.eye(2)), {"level": 0, "variance": 1})
+    >>> model = Model(lambda p: (p["level"], p["var"] * jnp.eye(2)), {"level": 0, "var": 1})
     >>> round(float(mvn.fit([[1, 3], [3, 5]], model).params["level"]), 6)
     3.0
     """
 
     name = "custom"
-    known_mean: Array | None = None
+    known_mean: Array = None
     free_variances = False  # whether a constant column means that there is no maximum
 
     def __init__(self, build: Callable[[PyTree], tuple[Any, Any]], init: PyTree) -> None:
@@ -59,7 +59,7 @@ class Unstructured(Model):
     name = "unstructured"
     free_variances = True
 
-    def __init__(self, known_mean: Array | None = None) -> None:
+    def __init__(self, known_mean: Array = None) -> None:
         self.known_mean = known_mean
 
     def start(self, pilot: Pilot, init: PyTree) -> tuple[Chart, PyTree]:
@@ -80,7 +80,7 @@ def starting_gaussian(init: Any, pilot: Pilot) -> Point:
         raise TypeError(f"init must be a Gaussian or a Fit, not {type(init).__name__}")
     if init.mean.shape != pilot.mean.shape:
         raise ValueError(
-            f"init has a mean of shape {init.mean.shape}, but the data have {len(pilot.mean)} columns"
+            f"init has a mean of shape {init.mean.shape}, but there are {len(pilot.mean)} columns"
         )
     return Point(*(part.astype(pilot.root.dtype) for part in (init.mean, init.scale_tril)))
 

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from mvn_jax._core import rounding
 from mvn_jax._core.charts import CholeskyChart, Step
 from mvn_jax._core.gaussian import Point, from_scale_tril, to_scale_tril
-from mvn_jax._core.linalg import PyTree, full_precision
+from mvn_jax._core.linalg import PyTree, cholesky, full_precision
 
 
 def natural_gradient() -> optax.GradientTransformation:
@@ -39,7 +39,9 @@ def _natural_update(gradient: PyTree, params: PyTree) -> PyTree:
 
     (local,) = jax.vjp(move, chart.origin(point))[1](tuple(gradient))
     new_mean, new_raw = move(_moment_step(local))
-    return jax.tree.structure(params).unflatten([new_mean - mean, jnp.tril(new_raw - raw)])
+    return jax.tree.unflatten(
+        jax.tree.structure(params), [new_mean - mean, jnp.tril(new_raw - raw)]
+    )
 
 
 def _moment_step(gradient: Step) -> Step:
@@ -50,11 +52,11 @@ def _moment_step(gradient: Step) -> Step:
     size = jnp.minimum(1, jnp.abs(excess).max())
     damping = size * rounding.epsilon(excess.dtype) ** 0.5 * (2 + jnp.diag(excess))
     target = jnp.diag(1 + damping) + excess - jnp.outer(shift, shift)
-    return Step(shift, from_scale_tril(jnp.linalg.cholesky(target)))
+    return Step(shift, from_scale_tril(cholesky(target)))
 
 
 class AndersonState(NamedTuple):
-    count: Array
+    steps: Array
     value: Array
     plain: Array  # the last update before extrapolation
     taken: Array  # and after it
@@ -82,9 +84,9 @@ def anderson(memory: int = 12, radius: float = 0.5) -> optax.GradientTransformat
         plain, unflatten = ravel_pytree(updates)
         value, eps = extra["value"], rounding.epsilon(plain.dtype)
         # A large step changes the local coordinates too much for its history to carry over.
-        keep = (state.count > 0) & (jnp.abs(state.taken).max() <= 2 * radius)
+        keep = (state.steps > 0) & (jnp.abs(state.taken).max() <= 2 * radius)
         keep &= value <= state.value + eps**0.5
-        slot, change = state.count % memory, plain - state.plain
+        slot, change = state.steps % memory, plain - state.plain
         length = jnp.maximum(jnp.linalg.norm(change), jnp.finfo(plain.dtype).tiny)
         plain_changes = jnp.where(keep, state.plain_changes.at[slot].set(change / length), 0)
         target_changes = jnp.where(
@@ -97,7 +99,7 @@ def anderson(memory: int = 12, radius: float = 0.5) -> optax.GradientTransformat
         taken = plain + jump * jnp.minimum(1, radius / jnp.abs(jump).max())
         taken = jnp.where(taken @ ravel_pytree(extra["grad"])[0] < 0, taken, plain)
         return unflatten(taken), AndersonState(
-            state.count + 1, value, plain, taken, plain_changes, target_changes
+            state.steps + 1, value, plain, taken, plain_changes, target_changes
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -9,8 +9,9 @@ from jax import Array, lax
 from mvn_jax._core import kernels, rounding
 from mvn_jax._core.blocks import PerRow, sum_shards
 from mvn_jax._core.distances import is_zero
-from mvn_jax._core.linalg import diagonal, full_precision, solve_lower, times_transpose
+from mvn_jax._core.linalg import cholesky, diagonal, full_precision, times_transpose
 from mvn_jax._core.summary import Summary
+from mvn_jax._core.triangular import cholesky_change
 from mvn_jax._core.weights import nan_if_invalid
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
@@ -53,7 +54,7 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
     def shifted(cov: Array, scale: Array, amount: Any) -> Array:
         safe = jnp.where(scale > 0, scale, 1)
         padding = jnp.where(scale > 0, amount, 1) * identity
-        return scale[:, None] * jnp.linalg.cholesky(cov / jnp.outer(safe, safe) + padding)
+        return scale[:, None] * cholesky(cov / jnp.outer(safe, safe) + padding)
 
     def measure(count: Any, centre: Array, basis: Array | None) -> _Pass:
         total, scatter = kernels.moments(rows, weights, centre, basis, solve=True)
@@ -99,8 +100,7 @@ def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         return total, scatter
 
     total, scatter = sum_shards(on_shard, (rows, weights, rows_dot, weights_dot), (mean, root))
-    stretch = solve_lower(root, solve_lower(root, scatter / n).T)
-    return (mean, root), (total / n, root @ (jnp.tril(stretch) - jnp.diag(diagonal(stretch)) / 2))
+    return (mean, root), (total / n, cholesky_change(root, scatter / n))
 
 
 _mean_and_root.defjvp(_mean_and_root_jvp, symbolic_zeros=True)

@@ -32,7 +32,7 @@ def dense_spectrum(product: Product, size: int) -> Spectrum:
     if not np.isfinite(hessian).all():
         return UNKNOWN
     values, vectors = np.linalg.eigh(hessian)
-    # A mixture of all eigenvectors that share the top eigenvalue involves every parameter of theirs.
+    # A mixture of the eigenvectors that share the top eigenvalue involves all their parameters.
     top = vectors[:, values >= values[-1] - 1e-7]
     mixture = top @ np.random.default_rng(0).uniform(1, 2, top.shape[1])
     return Spectrum(

@@ -36,7 +36,7 @@ def as_table(data: Any) -> tuple[Array, Names]:
 def as_numbers(data: Any, name: str) -> Array:
     """A real array. Its dtype stays, because a float64 copy of large data would double it."""
     if np.ma.isMaskedArray(data) and data.dtype.kind in "biuf":
-        return data.astype(np.result_type(data, np.float32)).filled(np.nan)
+        return np.ma.filled(data.astype(np.result_type(data, np.float32)), np.nan)
     try:
         values = data if isinstance(data, jax.Array) else np.asarray(data)
     except ValueError:
@@ -80,8 +80,8 @@ def check_width(shape: tuple[Any, ...]) -> None:
     if d > MAX_COLUMNS:
         gigabytes = _MATRICES_IN_A_FIT * 8 * d * d / 1e9
         raise ValueError(
-            f"the data have {d:,} columns, over the limit of {MAX_COLUMNS:,}: a fit would need about "
-            f"{gigabytes:,.0f} GB of memory. Each row must be one observation; "
+            f"the data have {d:,} columns, over the limit of {MAX_COLUMNS:,}: a fit would "
+            f"need about {gigabytes:,.0f} GB of memory. Each row must be one observation; "
             f"{'is the table' if n is None else f'with {n:,} rows, are the data'} transposed?"
         )
 

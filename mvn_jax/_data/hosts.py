@@ -9,7 +9,7 @@ import numpy as np
 
 from mvn_jax._core.summary import Summary, column_order
 from mvn_jax._data.reader import Reader
-from mvn_jax._data.sources import Chunk, weights_of
+from mvn_jax._data.sources import Chunk, Piece, weights_of
 
 _COUNTS = ("used_rows", "empty_rows", "missing_cells")
 
@@ -31,7 +31,8 @@ def read_everywhere(reader: Reader, data: Any, weights: Any) -> Reader:
             "its own share, or fit summarize(data, local=True)"
         )
 
-    parts, first = [], None
+    parts: list[Piece] = []
+    first = None
     for process, (facts, arrays) in enumerate(shares):
         if not facts["used_rows"]:
             continue
@@ -49,7 +50,7 @@ def read_everywhere(reader: Reader, data: Any, weights: Any) -> Reader:
                 Summary(facts["n"], arrays["mean"], arrays["root"], facts["used_rows"], 0, columns)
             )
     joined = Reader(reader.complete_only, keep_rows=False, sample_values=0).read(iter(parts), None)
-    totals = {name: sum(facts[name] for facts, _ in shares) for name in _COUNTS}
+    totals: dict[str, Any] = {name: sum(facts[name] for facts, _ in shares) for name in _COUNTS}
     return dataclasses.replace(joined, **totals)
 
 

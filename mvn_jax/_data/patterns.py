@@ -52,7 +52,7 @@ def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
 
 
 def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows:
-    """Sort the rows, less `centre`, into a few groups whose shapes do not follow the data closely."""
+    """Sort the rows, less `centre`, into a few groups of rounded shapes."""
     values, weights = chunk.values, weights_of(chunk)
     d = values.shape[1]
     gaps = np.isnan(values)
@@ -98,7 +98,7 @@ def _cost(width: np.ndarray | int, d: int) -> np.ndarray:
 
 
 def _widths(lengths: np.ndarray, d: int) -> list[int]:
-    """The list lengths to pad to. One that saves under 15% of the work does not get its own code."""
+    """The list lengths to pad to. One that saves under 15% of the work gets no code of its own."""
     counts: dict[int, int] = {}
     for length, count in enumerate(np.bincount(lengths).tolist()):
         if count:

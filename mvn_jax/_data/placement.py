@@ -69,7 +69,7 @@ def send_home(tree: PyTree, home: Home | None) -> PyTree:
         if not isinstance(leaf, np.ndarray | np.floating):
             return leaf
         if home is None:
-            return leaf[()] if leaf.ndim == 0 else leaf
+            return np.asarray(leaf)[()]
         return jax.device_put(
             leaf.astype(home.dtype) if leaf.dtype.kind == "f" else leaf, home.sharding
         )

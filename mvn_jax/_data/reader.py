@@ -97,7 +97,7 @@ class Reader:
                 "infinite" if np.isinf(values[row, column]) else "too large to square in float64"
             )
             raise ValueError(
-                f"{self._place(row, column)} is {cause}; correct it, or make it NaN if it is missing"
+                f"{self._place(row, column)} is {cause}; correct it, or write NaN for a gap"
             )
 
         gaps = np.isnan(values)
@@ -145,7 +145,8 @@ class Reader:
         self.samples.append(_select(chunk, slice(-self.seen_rows % self.stride, None, self.stride)))
 
     def _place(self, row: int, column: int) -> str:
-        return f"the value at row index {self.seen_rows + row}, column {column_label(self.columns, column)},"
+        label = column_label(self.columns, column)
+        return f"the value at row index {self.seen_rows + row}, column {label},"
 
 
 _LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum

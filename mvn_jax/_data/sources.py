@@ -113,7 +113,7 @@ def _file_pieces(paths: Sequence[Any], weights_column: str | None) -> Iterator[P
 
 
 def matched(summary: Summary, first: Any, path: Any) -> Summary:
-    """Check a stored summary against the first table or summary, to name the file if they differ."""
+    """Check a stored summary against the first table or summary, to name a file that differs."""
     width = len(first.columns or first.mean)
     try:
         column_order(summary.columns, len(summary.mean), first.columns, width)

@@ -176,5 +176,6 @@ def test_standard_input_in_a_fresh_process():
 
 
 def test_help_loads_no_jax():
-    code = "import atexit, sys; atexit.register(lambda: print('jax' in sys.modules)); from mvn_jax._cli import main; main(['--help'])"
+    code = "import atexit, sys; atexit.register(lambda: print('jax' in sys.modules))\n"
+    code += "from mvn_jax._cli import main; main(['--help'])"
     assert python("-c", code).endswith("False\n")

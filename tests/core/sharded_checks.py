@@ -27,15 +27,36 @@ def check(mesh, axis):
     wanted_cov = np.cov(rows.T, bias=True)
     literal = jax.value_and_grad(reference.log_likelihood, (1, 2))
     cases = [
-        (lambda x, w: jax.value_and_grad(mvn.log_likelihood, (1, 2))(x, mean, cov), literal(rows, mean, cov)),
-        (lambda x, w: mvn.log_likelihood(x, mean, cov, weights=w), reference.log_likelihood(rows, mean, cov, weights)),
-        (lambda x, w: jax.grad(mvn.log_likelihood)(x, mean, cov), -(rows - mean) @ np.linalg.inv(cov)),
-        (lambda x, w: mvn.logpdf(x, mean, cov), jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov)),
-        (lambda x, w: mvn.logpdf(x, mean, cov, mask=x > 0), mvn.logpdf(rows, mean, cov, mask=rows > 0)),
-        (lambda x, w: mvn.closed_form(x, weights=w).cov, np.cov(rows.T, bias=True, fweights=weights)),
-        (lambda x, w: jax.grad(lambda x: mvn.closed_form(x).cov.trace())(x), 2 * (rows - rows.mean(0)) / N),
+        (
+            lambda x, w: jax.value_and_grad(mvn.log_likelihood, (1, 2))(x, mean, cov),
+            literal(rows, mean, cov),
+        ),
+        (
+            lambda x, w: mvn.log_likelihood(x, mean, cov, weights=w),
+            reference.log_likelihood(rows, mean, cov, weights),
+        ),
+        (
+            lambda x, w: jax.grad(mvn.log_likelihood)(x, mean, cov),
+            -(rows - mean) @ np.linalg.inv(cov),
+        ),
+        (
+            lambda x, w: mvn.logpdf(x, mean, cov),
+            jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov),
+        ),
+        (
+            lambda x, w: mvn.logpdf(x, mean, cov, mask=x > 0),
+            mvn.logpdf(rows, mean, cov, mask=rows > 0),
+        ),
+        (
+            lambda x, w: mvn.closed_form(x, weights=w).cov,
+            np.cov(rows.T, bias=True, fweights=weights),
+        ),
+        (
+            lambda x, w: jax.grad(lambda x: mvn.closed_form(x).cov.trace())(x),
+            2 * (rows - rows.mean(0)) / N,
+        ),
         (lambda x, w: mvn.fit(x).cov, wanted_cov),
-    ]  # fmt: skip
+    ]
     for function, wanted in cases:
         program = jax.jit(function).lower(x, w).compile()
         assert_close(program(x, w), wanted, 1e-10)

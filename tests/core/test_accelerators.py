@@ -33,16 +33,26 @@ def with_gradient(function):
 
 PROGRAMS = {
     "logpdf": with_gradient(mvn.logpdf),
-    "precision": with_gradient(lambda x, mean, matrix: mvn.log_likelihood(x, mean, precision=matrix)),
-    "weights": with_gradient(lambda x, mean, matrix: mvn.log_likelihood(x, mean, scale_tril=mvn.to_scale_tril(matrix), weights=x[:, 0])),
+    "precision": with_gradient(
+        lambda x, mean, matrix: mvn.log_likelihood(x, mean, precision=matrix)
+    ),
+    "weights": with_gradient(
+        lambda x, mean, matrix: mvn.log_likelihood(
+            x, mean, scale_tril=mvn.to_scale_tril(matrix), weights=x[:, 0]
+        )
+    ),
     "mask": with_gradient(lambda x, mean, cov: mvn.log_likelihood(x, mean, cov, mask=x > 0)),
-    "summary": with_gradient(lambda x, mean, cov: mvn.log_likelihood(mvn.summarize(x).merge(mvn.Summary.from_moments(5, mean, cov)), mean, cov)),
+    "summary": with_gradient(
+        lambda x, mean, cov: mvn.log_likelihood(
+            mvn.summarize(x).merge(mvn.Summary.from_moments(5, mean, cov)), mean, cov
+        )
+    ),
     "closed_form": with_gradient(lambda x, mean, cov: mvn.closed_form(x, weights=x[:, 0])),
     "reference": with_gradient(reference.log_likelihood),
     "fit": lambda x, mean, cov: mvn.fit(x, init=mvn.Gaussian(mean, cov)).corr,
     "lbfgs": lambda x, mean, cov: mvn.fit(x, optimizer=optax.lbfgs()).cov,
     "model": lambda x, mean, cov: mvn.fit(x, mvn.models.factor(1)).cov,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -1,0 +1,119 @@
+"""JAX's Cholesky factorization and triangular solve, with their own rule for batches on a CPU.
+
+jaxlib spreads a batch of LAPACK calls over its thread pool and waits inside that pool, so as many
+such batches at once as there are cores deadlock. It is slow for small matrices too. Here those
+are vectorized over the batch, and larger ones are taken one at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_VECTORIZED_SIZE = 16
+
+
+def _batched_on_cpu(
+    native: Callable[..., Array], small: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`native` takes single matrices or batches; `small` takes batches along the last axis."""
+    function: Any = jax.custom_batching.custom_vmap(native)
+
+    def on_cpu(*batches: Array) -> Array:
+        if batches[0].shape[-1] > _VECTORIZED_SIZE:
+            return lax.map(lambda matrices: function(*matrices), batches)
+        return jnp.moveaxis(small(*(jnp.moveaxis(batch, 0, -1) for batch in batches)), -1, 0)
+
+    @function.def_vmap
+    def rule(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+        if not batched[0]:  # one factor, so more right-hand sides
+            lower, right = arrays
+            solved = function(lower, jnp.moveaxis(right, 0, 1).reshape(len(lower), -1))
+            return jnp.moveaxis(solved.reshape(len(lower), size, right.shape[-1]), 1, 0), True
+        pairs = zip(arrays, batched, strict=True)
+        batches = [
+            array if has_axis else lax.broadcast(array, (size,)) for array, has_axis in pairs
+        ]
+        return lax.platform_dependent(*batches, cpu=on_cpu, default=native), True
+
+    return function
+
+
+def _small_cholesky(matrices: Array) -> Array:
+    size = len(matrices)
+    index = jnp.arange(size)[:, None]
+
+    def eliminate(j: Array, table: Array) -> Array:
+        column = jnp.where(index >= j, table[:, j], 0) * lax.rsqrt(table[j, j])
+        column = lax.optimization_barrier(column)
+        updated = jnp.where(index > j, table - column[:, None] * column, table)
+        return jnp.where(index == j, column[:, None], updated)
+
+    table = lax.fori_loop(0, size, eliminate, matrices)
+    return jnp.where(jnp.isfinite(table[-1, -1]), table, jnp.nan)
+
+
+def _small_solve(lower: Array, right: Array, transposed: bool) -> Array:
+    size = len(lower)
+    index = jnp.arange(size)[:, None, None]
+
+    def substitute(step: Array, right: Array) -> Array:
+        j = size - 1 - step if transposed else step
+        row = lax.optimization_barrier(right[j] / lower[j, j])
+        coefficients, unsolved = (lower[j], index < j) if transposed else (lower[:, j], index > j)
+        return jnp.where(
+            index == j, row, jnp.where(unsolved, right - coefficients[:, None] * row, right)
+        )
+
+    return lax.fori_loop(0, size, substitute, right)
+
+
+_factor = _batched_on_cpu(lambda a: lax.linalg.cholesky(a, symmetrize_input=False), _small_cholesky)
+_solve, _solve_transposed = (
+    _batched_on_cpu(
+        lambda a, b, t=transposed: lax.linalg.triangular_solve(
+            a, b, left_side=True, lower=True, transpose_a=t
+        ),
+        functools.partial(_small_solve, transposed=transposed),
+    )
+    for transposed in (False, True)
+)
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+@jax.jit
+def solve_lower(lower: Array, right: Array) -> Array:
+    if lower.ndim > 2:
+        return jax.vmap(solve_lower)(lower, right)
+    return lax.custom_linear_solve(
+        lambda x: _product(jnp.tril(lower), x),
+        right,
+        solve=lambda _, b: _solve(lower, b),
+        transpose_solve=lambda _, b: _solve_transposed(lower, b),
+    )
+
+
+@jax.jit
+def cholesky(matrix: Array) -> Array:
+    return jax.vmap(cholesky)(matrix) if matrix.ndim > 2 else _cholesky((matrix + matrix.T) / 2)
+
+
+@jax.custom_jvp
+def _cholesky(symmetric: Array) -> Array:
+    return _factor(symmetric)
+
+
+@_cholesky.defjvp
+def _cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower = _cholesky(*primals)
+    return lower, cholesky_change(lower, *tangents)
+
+
+def cholesky_change(lower: Array, change: Array) -> Array:
+    """dL for a symmetric dS: L times the lower half of L^-1 dS L^-T."""
+    whitened = solve_lower(lower, solve_lower(lower, change).T)
+    half = jnp.tri(len(lower), dtype=lower.dtype) - jnp.eye(len(lower), dtype=lower.dtype) / 2
+    return _product(lower, whitened * half)
