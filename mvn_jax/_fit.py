@@ -68,7 +68,8 @@ def fit(
     with host_float64():
         keep_rows = model.has_row_means()
     dataset = prepare(data, weights, keep_rows=keep_rows)
-    if is_traced((dataset.summary, init, tol, max_steps)):
+    inside_jit = is_traced(jax.device_put(0))
+    if inside_jit or is_traced((dataset.summary, init, tol, max_steps)):
         if starts > 1:
             raise ValueError("starts= needs an eager call; under jit, vmap fit over init= instead")
         return _traced_fit(dataset, model, init, settings)

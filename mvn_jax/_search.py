@@ -146,7 +146,7 @@ def _clearly_concave(objective: Objective, position: Position, settings: Setting
 
 def _step_off(objective: Objective, position: Position, direction: np.ndarray) -> PyTree | None:
     """The best of several points along a direction of positive curvature, if any is better."""
-    lengths = [sign * 0.5**halvings for halvings in range(12) for sign in (1, -1)]
+    lengths = [sign * 0.4**power for power in range(30) for sign in (1, -1)]
     trials = jax.device_get([move(objective, position, length * direction) for length in lengths])
     better = [trial for trial in trials if trial[1] < position.value]
     return min(better, key=lambda trial: trial[1])[0] if better else None

@@ -33,10 +33,8 @@ def expected(name):
 
 def dataset(name):
     entry = expected(name)
-    frame = pd.read_csv(
-        shared_path(entry["file"]), sep=entry["delimiter"], float_precision="round_trip"
-    )
-    return frame[entry["columns"]]
+    text = pd.read_csv(shared_path(entry["file"]), sep=entry["delimiter"], dtype=object)
+    return text[entry["columns"]].astype(float)  # correctly rounded, whatever the parser
 
 
 def local_distance(estimate, mean, scale_tril):

@@ -36,6 +36,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(mvn_jax.__path__, "mvn_jax.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names if "__main__" not in name]
+    results = [
+        doctest.testmod(importlib.import_module(name)) for name in names if "__main__" not in name
+    ]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 15

@@ -54,7 +54,9 @@ def test_both_routes_match_jax_hessian_away_from_the_maximum(dense, share, monke
         )
         cov = jnp.where(mask[:, :, None] & mask[:, None], factor @ factor.T, np.eye(6))
         residual = jnp.where(mask, np.nan_to_num(rows) - at.mean - at.scale_tril @ step[:6], 0)
-        return jax.vmap(mvn.reference.logpdf, (0, None, 0))(residual, np.zeros(6), cov).mean()
+        return jax.lax.map(
+            lambda row: mvn.reference.logpdf(row[0], 0, row[1]), (residual, cov)
+        ).mean()
 
     wanted = np.linalg.eigvalsh(jax.jit(jax.hessian(per_row))(np.zeros(27)))
     monkeypatch.setattr(_problem, "DENSE_PARAMETERS", 1000 if dense else 0)

@@ -44,7 +44,8 @@ def _formula_checks(d: int) -> Iterator[Check]:
     )
     covs = roots @ roots.mT + 2 * np.eye(d)
     matrices = random.standard_normal((_POINTS, d, d)) / np.sqrt(d) + 4 * np.eye(d)  # not symmetric
-    errors = jax.device_get(jax.jit(jax.vmap(_formula_errors))(rows, means, covs, matrices))
+    points = zip(rows, means, covs, matrices, strict=True)
+    errors = np.array([_formula_errors(*point) for point in points]).T
     for claim, error in zip(_FORMULAS, errors, strict=True):
         if claim.endswith("is not the gradient"):
             yield Check(claim, bool(error.min() > 1e-3), f"differs by {error.min():.1e}")
@@ -63,6 +64,7 @@ _FORMULAS = (
 )
 
 
+@jax.jit
 def _formula_errors(
     rows: jax.Array, mean: jax.Array, cov: jax.Array, matrix: jax.Array
 ) -> list[jax.Array]:

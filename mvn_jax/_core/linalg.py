@@ -94,12 +94,12 @@ def triangular_root(rows: Array) -> Array:
     xp = namespace(rows)
     size = min(rows.shape)
     if xp is jnp:
-        upper = jnp.linalg.qr(rows, mode="r")
-    else:  # several times faster on tall matrices than the routine behind numpy.linalg.qr
-        with serial_unless_large(rows):
-            upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
-    upper = xp.where(diagonal(upper)[:, None] < 0, -upper, upper)
-    return xp.pad(upper.T, ((0, 0), (0, rows.shape[1] - size)))
+        return triangular.root_of_rows(rows)
+    with serial_unless_large(rows):  # on tall matrices, several times faster than numpy.linalg.qr
+        upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
+    root = np.zeros(2 * rows.shape[1:], upper.dtype)
+    root[:, :size] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
+    return root
 
 
 @functools.lru_cache(maxsize=16)

@@ -54,7 +54,7 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
     def shifted(cov: Array, scale: Array, amount: Any) -> Array:
         safe = jnp.where(scale > 0, scale, 1)
         padding = jnp.where(scale > 0, amount, 1) * identity
-        return scale[:, None] * cholesky(cov / jnp.outer(safe, safe) + padding)
+        return scale[:, None] * cholesky((cov / jnp.outer(safe, safe) + padding) / (1 + amount))
 
     def measure(count: Any, centre: Array, basis: Array | None) -> _Pass:
         total, scatter = kernels.moments(rows, weights, centre, basis, solve=True)

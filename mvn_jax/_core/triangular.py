@@ -71,16 +71,17 @@ def _small_solve(lower: Array, right: Array, transposed: bool) -> Array:
     return lax.fori_loop(0, size, substitute, right)
 
 
+def _solver(transposed: bool) -> Callable[..., Array]:
+    def native(lower: Array, right: Array) -> Array:
+        return lax.linalg.triangular_solve(
+            lower, right, left_side=True, lower=True, transpose_a=transposed
+        )
+
+    return _batched_on_cpu(native, functools.partial(_small_solve, transposed=transposed))
+
+
 _factor = _batched_on_cpu(lambda a: lax.linalg.cholesky(a, symmetrize_input=False), _small_cholesky)
-_solve, _solve_transposed = (
-    _batched_on_cpu(
-        lambda a, b, t=transposed: lax.linalg.triangular_solve(
-            a, b, left_side=True, lower=True, transpose_a=t
-        ),
-        functools.partial(_small_solve, transposed=transposed),
-    )
-    for transposed in (False, True)
-)
+_solve, _solve_transposed = map(_solver, (False, True))
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
@@ -117,3 +118,17 @@ def cholesky_change(lower: Array, change: Array) -> Array:
     whitened = solve_lower(lower, solve_lower(lower, change).T)
     half = jnp.tri(len(lower), dtype=lower.dtype) - jnp.eye(len(lower), dtype=lower.dtype) / 2
     return _product(lower, whitened * half)
+
+
+@jax.custom_jvp
+def root_of_rows(rows: Array) -> Array:
+    """The Cholesky factor of rows^T rows, by QR, for at least as many rows as columns."""
+    lower = jnp.linalg.qr(rows, mode="r").T
+    return lower * jnp.where(jnp.diag(lower) < 0, -1, 1)
+
+
+@root_of_rows.defjvp
+def _root_of_rows_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # JAX's own rule for QR leaves its products at default precision.
+    lower, half = root_of_rows(*primals), _product(primals[0].T, tangents[0])
+    return lower, cholesky_change(lower, half + half.T)

@@ -59,7 +59,7 @@ def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows
     missing = np.count_nonzero(gaps, axis=1)
     used = (weights > 0) & (missing < d)
     lists_observed = used & (missing > d / 2)
-    if _cost(missing[lists_observed], d).sum() < 0.1 * _cost(missing[used], d).sum():
+    if _cost(missing[lists_observed], d).sum() < _worth_compiling(_cost(missing[used], d).sum()):
         lists_observed[:] = False  # too few to be worth compiling for
 
     groups = []
@@ -70,9 +70,9 @@ def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows
         for width in _widths(lengths, d):
             rows = members[(lengths > shorter) & (lengths <= width)]
             shorter = width
-            size = _power_of_two(min(len(rows), max(32, _BLOCK_VALUES // (width**2 + d))))
+            size = _power_of_two(min(max(len(rows), 128), max(32, _BLOCK_VALUES // (width**2 + d))))
             used_blocks = -(-len(rows) // size)
-            shape = (_round_up(used_blocks), size)
+            shape = (max(_round_up(used_blocks), 4), size)
             listed = _lists(gaps.take(rows, axis=0) ^ observed_side, width, shape)
             block_values = _blocks(values, rows, shape)
             if centre is not None:
@@ -97,19 +97,24 @@ def _cost(width: np.ndarray | int, d: int) -> np.ndarray:
     return np.asarray(d * (10 + d / 8) + width**2 * (16.0 + width))
 
 
+def _worth_compiling(total_cost: float) -> float:
+    """How much a further group has to save."""
+    return max(0.1 * total_cost, 2e6)
+
+
 def _widths(lengths: np.ndarray, d: int) -> list[int]:
-    """The list lengths to pad to. One that saves under 15% of the work gets no code of its own."""
+    """The list lengths to pad to."""
     counts: dict[int, int] = {}
     for length, count in enumerate(np.bincount(lengths).tolist()):
         if count:
-            width = min(d, _round_up(length))
+            width = length and min(d, _round_up(max(length, 4)))
             counts[width] = counts.get(width, 0) + count
     while len(counts) > 1:
         widths, rows = np.array(list(counts)), np.array(list(counts.values()))
         costs = _cost(widths, d)
         waste = rows[:-1] * np.diff(costs)
         cheapest = waste.argmin()
-        if waste[cheapest] > max(0.15 * rows @ costs, 1e6):
+        if waste[cheapest] > _worth_compiling(rows @ costs):
             break
         counts[int(widths[cheapest + 1])] += counts.pop(int(widths[cheapest]))
     return list(counts)
