@@ -84,7 +84,7 @@ def _unobserved(dataset: Dataset, model: Model) -> ValueError | None:
 
 def _constant_column(dataset: Dataset, model: Model) -> ValueError | None:
     """A constant column lets its variance, if that is free, run to zero."""
-    if model.name == "custom" or np.ndim(model.known_mean) == 2:
+    if model.is_custom or np.ndim(model.known_mean) == 2:
         return None
     mean, root = pilot = dataset.pilot(False)
     spread = row_norms(root)

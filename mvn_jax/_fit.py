@@ -10,11 +10,12 @@ import numpy as np
 import optax
 
 from mvn_jax import _failures, _tables
+from mvn_jax._approach import approach
 from mvn_jax._core.charts import CholeskyChart
 from mvn_jax._core.gaussian import Point, separation
-from mvn_jax._core.linalg import Array, PyTree, cholesky, full_precision, is_traced
+from mvn_jax._core.linalg import PyTree, full_precision, is_traced
 from mvn_jax._core.loop import Outcome
-from mvn_jax._core.model import Model, Unstructured
+from mvn_jax._core.model import CUSTOM, Model, Unstructured
 from mvn_jax._core.status import Status
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.dataset import Dataset
@@ -99,8 +100,11 @@ def _eager_fit(
     )
     problem = pose(dataset, chart, start)
     start = problem.centred(start)
-    points = [start, *random_starts(problem.objective, start, starts - 1)]
-    outcomes = [search(problem.objective, point, settings) for point in points]
+    objective = problem.objective
+    if model.is_custom and settings.optimizer is None and settings.max_steps > 0:
+        objective, start = approach(objective, start, dataset.pilot(correlations=False), settings)
+    points = [start, *random_starts(objective, start, starts - 1)]
+    outcomes = [search(objective, point, settings) for point in points]
     outcomes.sort(key=lambda outcome: (outcome.status != Status.CONVERGED, outcome.position.value))
     fits = [_assemble(dataset, model, problem, outcome, settings) for outcome in outcomes]
     best = dataclasses.replace(
@@ -158,12 +162,8 @@ def _assemble(
 ) -> Fit:
     chart, position = problem.objective.chart, outcome.position
     point, n = problem.uncentred(position.point), problem.objective.evidence.n
-    if isinstance(chart, CholeskyChart):  # plain algebra, which NumPy does without compiling
-        (mean, scale_tril), params = point, chart.params(point)
-        cov = params["cov"]
-    else:
-        estimates = _model_estimates(chart, point)
-        mean, cov, scale_tril, params = estimates if is_traced(point) else jax.device_get(estimates)
+    estimates = chart.estimates(point)
+    (mean, scale_tril), cov, params = estimates if is_traced(point) else jax.device_get(estimates)
     if not is_traced(point):
         n = int(n) if float(n).is_integer() else float(n)
     return Fit(
@@ -184,13 +184,6 @@ def _assemble(
         model=model.name,
         **dataset.facts(),
     )
-
-
-@jax.jit
-@full_precision
-def _model_estimates(chart: Any, point: Array) -> tuple[Array, Array, Array, PyTree]:
-    mean, cov = chart.moments(point)
-    return mean, cov, cholesky(cov), chart.params(point)
 
 
 def _without_estimates(dataset: Dataset, model: Model, status: Status) -> Fit:
@@ -218,7 +211,7 @@ def _without_estimates(dataset: Dataset, model: Model, status: Status) -> Fit:
 def _zero_variances(result: Fit, at_boundary: np.ndarray | None) -> tuple[str, ...]:
     if at_boundary is None:
         return ()
-    if result.model == "custom":
+    if result.model == CUSTOM:
         names = _tables.parameter_names(result.params)
     elif "unique_variances" in result.params:
         names = _tables.column_names(result.columns, len(result.cov))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mvn_jax._core.model import CUSTOM
 from mvn_jax._core.status import Status
 from mvn_jax._files.text import printable
 
@@ -56,7 +57,7 @@ def parameter_names(params: Any, columns: Sequence[Any] | None = None) -> list[s
 def parameter_table(fit: Any, errors: Any = None) -> str:
     """The parameters with their standard errors; without those, all but the mean."""
     params = fit.params
-    custom = fit.model == "custom"
+    custom = fit.model == CUSTOM
     trees = [params] if errors is None else [params, errors.params]
     names = parameter_names(params, None if custom else fit.columns)
     values = [np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in trees]

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from mvn_jax import _failures, _tables
+from mvn_jax._approach import guided
 from mvn_jax._core import curvature, rounding
 from mvn_jax._core.charts import CholeskyChart
 from mvn_jax._core.gaussian import Gaussian, Point, separation
 from mvn_jax._core.linalg import is_traced, probes, row_norms
-from mvn_jax._core.model import Unstructured
+from mvn_jax._core.model import CUSTOM, Unstructured
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.spectrum import UNKNOWN
 from mvn_jax._core.status import Status
@@ -101,6 +102,8 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
     with host_float64():
         problem = pose(dataset, chart, point)
         objective = problem.objective
+        if getattr(at, "model", None) == CUSTOM:
+            objective = guided(objective, gaussian)
         position = locate(objective, problem.centred(point))
         norm, tolerance = (
             float(position.gradient_norm),
@@ -123,7 +126,7 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
             verdict = Verdict.LOCAL_MAXIMUM if gap is None else Verdict.GLOBAL_MAXIMUM
         else:
             verdict = Verdict.FLAT
-            names = None if getattr(at, "model", "") == "custom" else dataset.columns
+            names = None if getattr(at, "model", "") == CUSTOM else dataset.columns
             flat = _involved(objective, position, spectrum.direction(), names)
 
     report = Report(

@@ -27,8 +27,7 @@ def in_lavaan_order(params):
         [
             loadings[:, 1:].ravel(),
             params["unique_variances"],
-            np.diag(factors),
-            factors[np.triu_indices(3, 1)],
+            factors[np.tril_indices(3)],
         ]
     )
 

@@ -15,7 +15,15 @@ from jax import lax
 
 from mvn_jax._core import rounding
 from mvn_jax._core.gaussian import Point, to_scale_tril
-from mvn_jax._core.linalg import Array, PyTree, cholesky, probes, solve_lower, times_transpose
+from mvn_jax._core.linalg import (
+    Array,
+    PyTree,
+    cholesky,
+    full_precision,
+    probes,
+    solve_lower,
+    times_transpose,
+)
 
 Loss = Callable[[Point], Array]
 
@@ -53,6 +61,11 @@ class CholeskyChart:
     def params(self, point: Point) -> PyTree:
         cov = {"cov": times_transpose(point.scale_tril)}
         return {"mean": point.mean} | cov if self.free_mean else cov
+
+    def estimates(self, point: Point) -> tuple[Point, Array, PyTree]:
+        """The Gaussian, its covariance and the parameters."""
+        params = self.params(point)
+        return point, params["cov"], params
 
     def origin(self, point: Point) -> Step:
         return Step(jnp.zeros_like(point.scale_tril[0]), jnp.zeros_like(point.scale_tril))
@@ -123,6 +136,11 @@ class ModelChart:
     def params(self, point: Array) -> PyTree:
         params = self.unflatten(point)
         return params if self.report is None else self.report(params, *self.constants)
+
+    @jax.jit
+    @full_precision
+    def estimates(self, point: Array) -> tuple[Point, Array, PyTree]:
+        return self.gaussian(point), self.moments(point)[1], self.params(point)
 
     def origin(self, point: Array) -> Array:
         return jnp.zeros_like(point)

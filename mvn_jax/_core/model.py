@@ -10,6 +10,8 @@ from mvn_jax._core.charts import Chart, CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point
 from mvn_jax._core.linalg import Array, PyTree, is_traced, namespace, row_norms
 
+CUSTOM = "custom"  # the name of every model that is not built in
+
 
 class Pilot(NamedTuple):
     """Rough moments of the data, for starting values and units. The root may be singular."""
@@ -30,7 +32,7 @@ class Model:
     3.0
     """
 
-    name = "custom"
+    name = CUSTOM
     known_mean: Array = None
     free_variances = False  # whether a constant column means that there is no maximum
 
@@ -42,8 +44,12 @@ class Model:
     def __repr__(self) -> str:
         return f"<mvn_jax.Model: {self.name}>"
 
+    @property
+    def is_custom(self) -> bool:
+        return self.name == CUSTOM
+
     def has_row_means(self) -> bool:
-        if self.name != "custom":
+        if not self.is_custom:
             return np.ndim(self.known_mean) == 2
         chart, point = chart_of(self.build, self.init, np.float64)
         return jax.eval_shape(ModelChart.moments, chart, point)[0].ndim == 2

@@ -1,6 +1,6 @@
 """What is minimized: the negative log-likelihood per row of some evidence, seen through a chart."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from mvn_jax._core import rounding
-from mvn_jax._core.charts import Chart, ModelChart
+from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
 from mvn_jax._core.linalg import Array, PyTree, full_precision, row_norms
@@ -36,11 +36,30 @@ class Position(NamedTuple):
     at_boundary: Array | None
 
 
+class Guide(NamedTuple):
+    """An easier problem on the way to the real one: part of the Gaussian is held or rescaled."""
+
+    held: Point
+    holds_mean: Array
+    holds_cov: Array
+    units: Array  # of the model's columns, in those of the data
+
+    def apply(self, gaussian: Point) -> Point:
+        return Point(
+            jnp.where(self.holds_mean, self.held.mean, gaussian.mean),
+            jnp.where(
+                self.holds_cov, self.held.scale_tril, gaussian.scale_tril / self.units[:, None]
+            ),
+        )
+
+
 class Objective(NamedTuple):
     evidence: Evidence
-    chart: Chart
+    chart: Any  # a CholeskyChart or a ModelChart
+    guide: Guide | None = None
 
     def loss(self, gaussian: Point) -> Array:
+        gaussian = gaussian if self.guide is None else self.guide.apply(gaussian)
         return -self.evidence.log_likelihood(*gaussian) / self.evidence.n
 
     def local_loss(self, position: Position, step: PyTree) -> Array:
