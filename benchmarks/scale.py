@@ -95,13 +95,9 @@ def reading(folder: Path, megabytes: float) -> None:
         write(path, megabytes)
 
         def scan(path: Path = path) -> int:
-            is_csv = path.suffix == ".csv"
-            batches = (
-                pyarrow.csv.open_csv(path)
-                if is_csv
-                else pyarrow.parquet.ParquetFile(path).iter_batches()
-            )
-            return sum(map(len, batches))
+            if path.suffix == ".csv":  # Arrow's streaming reader would use only one core
+                return len(pyarrow.csv.read_csv(path))
+            return sum(map(len, pyarrow.parquet.ParquetFile(path).iter_batches()))
 
         def with_pandas(path: Path = path) -> np.ndarray:
             frame = pandas.read_csv(path) if path.suffix == ".csv" else pandas.read_parquet(path)

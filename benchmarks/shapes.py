@@ -118,14 +118,27 @@ def batched(count: int, d: int) -> Iterator[Case]:
         peers.logpdf("cov", *one_each),
     )
     rows, means = rows.reshape(count, 50, d), jnp.tile(mean, (count, 1))
-    yield jitted(
+
+    def in_total(gradient: Any) -> Call:
+        def total(*arguments: Any) -> Any:
+            values, gradients = gradient(*arguments)
+            return values.sum(), gradients
+
+        return bind(jax.jit(total), rows, means, covs)
+
+    # One vmap of the JAX peers can deadlock in jaxlib's batched LAPACK, so they take 32 at a time.
+    def in_batches(density: peers.Density) -> Any:
+        gradient = differentiated(summed(density))
+        return lambda *arguments: jax.lax.map(lambda one: gradient(*one), arguments, batch_size=32)
+
+    theirs = peers.value_and_gradient("cov", rows, means[:, None], covs[:, None])
+    theirs |= {
+        name: in_total(in_batches(density)) for name, density in peers.jax_densities("cov").items()
+    }
+    yield (
         "vmap of gradient, 50 rows",
-        lambda f: jax.vmap(differentiated(f)),
-        mvn.log_likelihood,
-        "cov",
-        rows,
-        means,
-        covs,
+        in_total(jax.vmap(differentiated(mvn.log_likelihood))),
+        theirs,
     )
     with_numpy = jax.jit(jax.vmap(lambda x: (x.mean(0), jnp.cov(x.T, bias=True))))
     yield (

@@ -23,7 +23,9 @@ def obstacle(dataset: Dataset, model: Model) -> tuple[Status, ValueError | None]
             summary = summary.about(fixed_mean(model.known_mean, dataset.pilot(False)))
         status = Status(int(summary.obstacle(dataset.stored_as)))
         return status, summary_error(status, summary, dataset.stored_as) if status else None
-    error = _unobserved(dataset, model) or _constant_column(dataset, model)
+    error = _unobserved(dataset, model)
+    if error is None and not model.is_custom and np.ndim(model.known_mean) < 2:
+        error = constant_column(dataset, model)
     return Status.NO_MAXIMUM if error else Status.CONVERGED, error
 
 
@@ -82,13 +84,11 @@ def _unobserved(dataset: Dataset, model: Model) -> ValueError | None:
     return None
 
 
-def _constant_column(dataset: Dataset, model: Model) -> ValueError | None:
+def constant_column(dataset: Dataset, model: Model) -> ValueError | None:
     """A constant column lets its variance, if that is free, run to zero."""
-    if model.is_custom or np.ndim(model.known_mean) == 2:
-        return None
     mean, root = pilot = dataset.pilot(False)
     spread = row_norms(root)
-    if model.known_mean is not None:
+    if model.known_mean is not None and model.known_mean.ndim < 2:
         spread = np.hypot(spread, mean - fixed_mean(model.known_mean, pilot))
     constant = spread <= rounding.resolution(np.float64) * np.abs(mean)
     return (
@@ -105,7 +105,8 @@ def loop_error(fit: Fit) -> ValueError:
         involved = _dependent(scale_tril / row_norms(scale_tril)[:, None], 1e-6)
         return NoMaximumError(
             f"there is no maximum: the likelihood keeps rising as the covariance of "
-            f"{column_list(columns, involved)} becomes singular. They are collinear, or too few "
+            f"{column_list(columns, involved)} becomes singular. They are collinear to "
+            "1 part in a million (the limit with gaps or a model), or too few "
             "rows observe them together. Leave one out, or fit a model with fewer parameters"
         )
     progress = (

@@ -69,6 +69,12 @@ def fit(
     with host_float64():
         keep_rows = model.has_row_means()
     dataset = prepare(data, weights, keep_rows=keep_rows)
+    for labels in model.labels:
+        if dataset.columns and set(labels) == set(dataset.columns) and labels != dataset.columns:
+            raise ValueError(
+                f"the model has the columns in the order {labels}, "
+                f"but the data in the order {dataset.columns}"
+            )
     inside_jit = is_traced(jax.device_put(0))
     if inside_jit or is_traced((dataset.summary, init, tol, max_steps)):
         if starts > 1:
@@ -112,7 +118,16 @@ def _eager_fit(
         zero_variances=_zero_variances(fits[0], outcomes[0].position.at_boundary),
         maxima=_distinct_maxima(fits) if starts > 1 else (),
     )
-    return best, None if best.converged else _failures.loop_error(best)
+    if best.converged:
+        return best, None
+    # With a model of the user's, only a failure shows that a constant column is the obstacle.
+    if (
+        best.status != Status.OUT_OF_STEPS
+        and best.steps
+        and (error := _failures.constant_column(dataset, model))
+    ):
+        return dataclasses.replace(best, status=Status.NO_MAXIMUM), error
+    return best, _failures.loop_error(best)
 
 
 def _traced_fit(dataset: Dataset, model: Model, init: Any, settings: Settings) -> Fit:

@@ -32,6 +32,8 @@ def impute(
         )
     if isinstance(fit, Fit) and not fit.converged:
         raise ValueError(f"the fit did not converge: {fit.status}")
+    if is_frame(data) and len(set(data.columns)) < len(data.columns):
+        raise ValueError("the frame has two columns of the same name; rename one")
     fitted = data
     if is_frame(data) and (names := getattr(fit, "columns", None)) is not None:
         if absent := [name for name in names if name not in data.columns]:

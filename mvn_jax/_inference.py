@@ -111,9 +111,15 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
             raise ValueError(f"the {name} fit did not converge: {result.status}")
     sizes = [(float(f.n), len(f.cov), int(f.missing_cells)) for f in (restricted, full)]
     names = {frozenset(f.columns) for f in (restricted, full) if f.columns is not None}
-    if not np.allclose(sizes[0], sizes[1], rtol=1e-9) or len(names) > 1:
+    means = [np.sort(f.column_means) for f in (restricted, full)]
+    slack = 1e-5 * np.sqrt(np.diag(full.cov))[np.argsort(full.column_means)]
+    if (
+        not np.allclose(sizes[0], sizes[1], rtol=1e-6)
+        or len(names) > 1
+        or not np.allclose(means[0], means[1], 1e-6, slack)
+    ):
         raise ValueError(
-            "the two fits are not of the same data: their rows, columns or gaps differ"
+            "the two fits are not of the same data: their rows, columns, gaps or means differ"
         )
     df = full.n_parameters - restricted.n_parameters
     if df <= 0:

@@ -46,6 +46,7 @@ class Fit:
     # Where the fit is in the model's own coordinates, for `verify` and `standard_errors`.
     chart: PyTree
     point: PyTree
+    column_means: Array  # of the observed cells: `compare` recognizes the data by them
     rows_used: Array
     empty_rows: Array = 0
     missing_cells: Array = 0

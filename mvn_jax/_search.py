@@ -15,7 +15,7 @@ from mvn_jax._core.incomplete import Rows
 from mvn_jax._core.linalg import PyTree, row_norms
 from mvn_jax._core.loop import History, Outcome, Stepper, climb
 from mvn_jax._core.objective import Objective, Position, move
-from mvn_jax._core.optimizers import anderson, natural_gradient
+from mvn_jax._core.optimizers import anderson, natural_gradient, scoring_then_lbfgs
 from mvn_jax._core.spectrum import lanczos_spectrum
 from mvn_jax._core.status import Status
 from mvn_jax._problem import flatness, hessian_spectrum
@@ -51,8 +51,8 @@ def run(objective: Objective, start: PyTree, settings: Settings, max_steps: Any 
 
 @functools.cache
 def _default_stepper(structured: bool, incomplete: bool) -> Stepper:
-    if structured:  # in a model's local coordinates, its first guess is Fisher scoring
-        return Stepper.of(optax.lbfgs(memory_size=20))
+    if structured:
+        return Stepper.of(scoring_then_lbfgs())
     return Stepper.of(
         optax.chain(natural_gradient(), anderson()) if incomplete else natural_gradient()
     )

@@ -16,7 +16,7 @@ from mvn_jax._core.linalg import is_traced, probes, row_norms
 from mvn_jax._core.model import CUSTOM, Unstructured
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.spectrum import UNKNOWN
-from mvn_jax._core.status import Status
+from mvn_jax._core.status import NoMaximumError, Status
 from mvn_jax._core.summary import column_order
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, to_host
@@ -66,6 +66,8 @@ def prepare_for(data: Any, at: Any, weights: Any, sample_values: int = 0) -> Dat
         raise ValueError(
             "this is a batch of fits; pick one with jax.tree.map(lambda a: a[i], fits)"
         )
+    if isinstance(at, Fit) and at.params is None:
+        raise NoMaximumError(f"the fit has no estimates to check; its status is '{at.status}'")
     keep_rows = at is not None and at.mean.ndim == 2
     dataset = prepare(data, weights, keep_rows=keep_rows, sample_values=sample_values)
     if at is not None:
@@ -149,9 +151,9 @@ def _tolerance(at: Fit | Gaussian, gaussian: Point, position: Position, dtype: A
     spread = row_norms(gaussian.scale_tril)
     growth = rounding.amplification(gaussian.scale_tril, rounding.magnitudes(gaussian.mean, spread))
     own = 0.0
-    if isinstance(at, Gaussian):  # it may have come through a rounded covariance
+    if isinstance(at, Gaussian) and at.from_cov:
         growth += rounding.amplification(gaussian.scale_tril, spread) ** 2
-    elif at.converged:
+    elif isinstance(at, Fit) and at.converged:
         own = 1.01 * min(float(at.tolerance), _LOOSEST_OWN_TOLERANCE)
     noise = np.fmax(position.noise, rounding.epsilon(dtype) / 2 * growth)
     return float(max(_STATIONARY, own, 2 * rounding.default_tolerance(noise, dtype)))

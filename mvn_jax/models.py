@@ -4,6 +4,7 @@ The search runs in coordinates scaled to the data; `fit.params` holds the natura
 each docstring names, with `"mean"` where it is free.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jax.tree_util import Partial
 
 from mvn_jax._core.charts import Chart
 from mvn_jax._core.linalg import (
+    Arguments,
     Array,
     PyTree,
     cholesky,
@@ -43,18 +45,37 @@ class _Start(NamedTuple):
     cov: Array  # roughly that of `params`: it scales the steps of the mean
 
 
+def _built_in(make: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
+    """Keep the call, to pickle the model by, and the labels of any pandas arguments."""
+
+    @functools.wraps(make)
+    def public(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        model = make(*args, **kwargs)
+        model.recipe = functools.partial(public, *args, **kwargs)
+        model.labels = tuple(
+            tuple(axis)
+            for value in (*args, *kwargs.values())
+            for axis in getattr(value, "axes", ())
+        )
+        return model
+
+    return public
+
+
+@_built_in
 def unstructured(*, mean: Any = None) -> Model:
     """Any covariance: `"cov"`. This is the default."""
     return Unstructured(_known(mean))
 
 
+@_built_in
 def diagonal(*, mean: Any = None) -> Model:
     """Independent columns: `"variances"`."""
 
     def start(spread: Array, corr: Array) -> _Start:
         return _Start(0 * spread + 0.5, (spread**2,), namespace(spread).diag(spread**2))
 
-    return _BuiltIn("diagonal", _diagonal, start, mean)
+    return _BuiltIn("diagonal", _diagonal, start, mean, well_scaled=True)
 
 
 def _diagonal(log_ratios: Array, units: Array) -> Any:
@@ -62,6 +83,7 @@ def _diagonal(log_ratios: Array, units: Array) -> Any:
     return jnp.diag(variances), {"variances": variances}
 
 
+@_built_in
 def isotropic(*, mean: Any = None) -> Model:
     """Independent columns with one `"variance"`."""
     return _one_variance("isotropic", _isotropic, mean, correlated=False)
@@ -72,6 +94,7 @@ def _isotropic(params: Array, unit: Array, lags: Array) -> Any:
     return variance * (lags == 0), {"variance": variance}
 
 
+@_built_in
 def compound_symmetry(*, mean: Any = None) -> Model:
     """One `"variance"`, and one correlation `"rho"` for all pairs of columns."""
     return _one_variance("compound symmetry", _compound_symmetry, mean, correlated=True)
@@ -82,6 +105,7 @@ def _compound_symmetry(params: Array, unit: Array, lags: Array) -> Any:
     return variance * jnp.where(lags == 0, 1, rho), {"variance": variance, "rho": rho}
 
 
+@_built_in
 def ar1(*, mean: Any = None) -> Model:
     """One `"variance"`, and correlation `"rho"` to the power |i - j| between columns i and j."""
     return _one_variance("AR(1)", _ar1, mean, correlated=True)
@@ -102,6 +126,7 @@ def _one_variance(name: str, structure: _Structure, mean: Any, correlated: bool)
     return _BuiltIn(name, structure, start, mean, free_variances=False)
 
 
+@_built_in
 def graphical(adjacency: Any, *, mean: Any = None) -> Model:
     """Zeros in the `"precision"` wherever the symmetric boolean `adjacency` (d, d) is False."""
     adjacency = _boolean_matrix(adjacency, "adjacency")
@@ -123,6 +148,7 @@ def _graphical(params: PyTree, spread: Array, edges: Any) -> Any:
     return times_transpose(invert_lower(cholesky(precision)).T), {"precision": precision}
 
 
+@_built_in
 def factor(factors: Any, *, mean: Any = None) -> Model:
     """Factor analysis: `"loadings"` (d, k) and `"unique_variances"`.
 
@@ -155,7 +181,7 @@ def factor(factors: Any, *, mean: Any = None) -> Model:
         constants = (basis, np.zeros((d, k), corr.dtype), free, unique_spread)
         return _Start((loadings, np.ones(d)), constants, times_transpose(basis))
 
-    return _BuiltIn(f"{k}-factor", _exploratory_factors, start, mean)
+    return _BuiltIn(f"{k}-factor", _exploratory_factors, start, mean, well_scaled=True)
 
 
 def _exploratory_factors(
@@ -212,9 +238,10 @@ class _BuiltIn(Model):
         start: Callable[[Array, Array], _Start],
         mean: Any,
         free_variances: bool = True,
+        well_scaled: bool = False,
     ) -> None:
         self.name, self.known_mean, self.free_variances = name, _known(mean), free_variances
-        self._structure, self._start = structure, start
+        self._structure, self._start, self._well_scaled = structure, start, well_scaled
 
     def start(self, pilot: Pilot, init: PyTree) -> tuple[Chart, PyTree]:
         if init is not None:
@@ -228,7 +255,7 @@ class _BuiltIn(Model):
             mean_basis, centre = cov[:, :0], fixed_mean(self.known_mean, pilot)
         both = {"mean": np.zeros(mean_basis.shape[1]), "cov": params}
         arguments = (Partial(self._structure), centre, mean_basis, constants)
-        return chart_of(_build, both, spread.dtype, arguments, _report)
+        return chart_of(_build, both, spread.dtype, arguments, _report, self._well_scaled)
 
 
 def _build(

@@ -30,7 +30,7 @@ def test_convergence_keeps_its_failures(tmp_path):
                 ["converged"] if representable else ["precision limit", "no maximum"]
             )
         assert run["status"] != "converged" or run["gap"] < 1e-6
-    assert "out of steps" in (tmp_path / "results.md").read_text()
+    assert "FAILED 1/1: precision limit" in (tmp_path / "results.md").read_text()
 
 
 def test_convergence_on_a_file(tmp_path):

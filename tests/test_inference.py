@@ -39,7 +39,7 @@ def test_expected_information_with_gaps_and_weights():
         mvn.standard_errors(rows, fit)
 
 
-@pytest.mark.parametrize(("model", "share"), [(mvn.models.ar1(), 0), (None, 0.15)])
+@pytest.mark.parametrize(("model", "share"), [(mvn.models.ar1(), 0), (None, 0.1)])
 def test_95_percent_intervals_cover(model, share):
     truth = (np.zeros(3), 0.6 ** np.abs(np.subtract.outer(range(3), range(3))))
     covered = []
@@ -60,6 +60,7 @@ def test_compare_refuses_what_is_no_test():
     full, restricted = mvn.fit(ROWS), mvn.fit(ROWS, mvn.models.ar1())
     for pair, message in [
         ((full, restricted), "fewer parameters"),
+        ((restricted, mvn.fit(ROWS + 0.01)), "not of the same data"),
         ((restricted, mvn.fit(ROWS[:100])), "not of the same data"),
         ((restricted, mvn.fit(ROWS, mvn.models.diagonal())), "not contained"),
         ((restricted, mvn.fit(ROWS, max_steps=0, throw=False)), "did not converge"),

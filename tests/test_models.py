@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -240,7 +242,7 @@ def test_a_model_leaves_the_saddle_at_zero_loadings():
         mvn.Model(one_factor, {"loadings": np.zeros(3), "log_unique": np.zeros(3)}),
         ROWS[:, :3],
     )
-    assert mvn.fit(rows, model).corr[0, 1] > 0.4
+    assert_close(mvn.fit(rows, model).cov, rows.T @ rows / 200, 1e-8)  # the model is saturated
     assert jax.jit(lambda x: mvn.fit(x, model))(rows).status == mvn.Status.STALLED
 
 
@@ -274,3 +276,49 @@ def test_bad_models_are_named():
         mvn.fit(ROWS * [1, 0, 1, 1], mvn.models.diagonal())
     with pytest.raises(mvn.NoMaximumError, match="singular"):
         mvn.fit(sample(50, 1) * np.ones(4), mvn.models.compound_symmetry())
+
+
+def test_a_model_sees_its_covariates_as_they_are_at_each_fit(compilations):
+    dose = np.linspace(0, 5, 200)[:, None] * np.ones(4)
+    rows, model = ROWS + dose, mvn.Model(lambda p: (p[0] * dose, p[1] * jnp.eye(4)), [1.0, 1.0])
+    first = mvn.fit(rows, model)
+    dose *= 1.25
+    compilations.clear()
+    assert mvn.fit(rows, model, init=first).params[0] == pytest.approx(first.params[0] / 1.25)
+    assert compilations == []
+    assert mvn.verify(rows, first).verdict == "local maximum"
+
+
+def test_too_many_factors_are_flat():
+    for seed in range(6):
+        rows = sample(100, 3, seed=seed)
+        assert mvn.verify(rows, mvn.fit(rows, mvn.models.factor(2))).verdict == "flat"
+
+
+@pytest.mark.parametrize(("d", "rho"), [(3, 1 - 1e-5), (45, 0.9)])
+def test_a_strongly_correlated_chain(d, rho):
+    rows, lags = autoregressive(500, d, rho), np.abs(np.subtract.outer(range(d), range(d)))
+    fit = mvn.fit(rows, mvn.models.graphical(lags == 1), max_steps=100)
+    assert_close(fit.cov[lags <= 1], np.cov(rows.T, bias=True)[lags <= 1], 1e-7)
+
+
+def test_models_and_fits_pickle():
+    rows = ROWS[:, :3]
+    for model in (
+        mvn.models.ar1(mean=0),
+        mvn.Model(one_factor, {"loadings": np.ones(3), "log_unique": np.zeros(3)}),
+    ):
+        fit = pickle.loads(pickle.dumps(mvn.fit(rows, pickle.loads(pickle.dumps(model)))))
+        assert mvn.verify(rows, fit).verdict == "local maximum"
+
+
+def test_labels_in_another_order_are_refused():
+    frame = pd.DataFrame(ROWS, columns=list("abcd"))
+    with pytest.raises(ValueError, match="in the order"):
+        mvn.fit(frame, mvn.models.unstructured(mean=frame.mean()[::-1]))
+
+
+def test_a_constant_column_is_named_for_any_model():
+    model = mvn.Model(lambda p: (p[0], jnp.diag(jnp.exp(p[1]))), (np.zeros(2), np.zeros(2)))
+    with pytest.raises(mvn.NoMaximumError, match="column 1 is constant"):
+        mvn.fit(ROWS[:, :2] * [1, 0] + 3, model)

@@ -85,6 +85,15 @@ def test_rounding_is_no_reason_to_reject(condition):
     assert mvn.verify(rows, mvn.Gaussian(rows.mean(0), np.cov(rows.T))).verdict == "not stationary"
 
 
+def test_an_exact_factor_gets_no_allowance_for_a_rounded_covariance():
+    rows = sample(500, 4, 1e13)
+    best = mvn.closed_form(rows)
+    assert (
+        mvn.verify(rows, mvn.Gaussian(best.mean, scale_tril=1.0001 * best.scale_tril)).verdict
+        == "not stationary"
+    )
+
+
 def test_float32_streams_summaries_and_weights():
     assert mvn.verify(jnp.asarray(1000 + ROWS)).verdict == "global maximum"
     assert mvn.verify(mvn.summarize(ROWS)).literal is None

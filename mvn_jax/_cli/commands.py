@@ -143,7 +143,7 @@ def _fit(dataset: Dataset, arguments: argparse.Namespace, optimizer: Any) -> mvn
     history = bool(getattr(arguments, "plot", None))
     result = mvn.fit(dataset, model, optimizer=optimizer, history=history, throw=False, **options)
     if result.status == mvn.Status.NO_MAXIMUM:
-        raise _failures.loop_error(result)
+        raise _failures.constant_column(dataset, model) or _failures.loop_error(result)
     if not result.converged:
         note(f"mvn-jax: {_failures.loop_error(result)}")
     return result

@@ -68,7 +68,7 @@ def map_blocks(function: BlockFunction, per_row: PerRow, shared: PyTree, limit: 
             block = function(_take(per_row, start, size), shared)
             return lax.dynamic_update_slice_in_dim(values, block, start, axis=0)
 
-        return lax.fori_loop(0, count, write, jnp.empty(n, per_row[0].dtype))
+        return lax.fori_loop(0, count, write, jnp.zeros_like(per_row[0][:, 0]))
 
     return map_shards(map_shard, per_row, shared)
 
@@ -88,9 +88,15 @@ def map_shards(function: BlockFunction, per_row: PerRow, shared: PyTree) -> PyTr
     mesh = sharding.mesh
     if sharding.spec and sharding.spec[0] is not None:  # an Explicit axis: the type names it
         specs = (PartitionSpec(sharding.spec[0]), PartitionSpec())
+        axes = frozenset(jax.tree.leaves(sharding.spec[0]))
         arguments = jax.reshard((per_row, shared), tuple(NamedSharding(mesh, s) for s in specs))
         return jax.shard_map(
-            function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+            function,
+            mesh=mesh,
+            in_specs=specs,
+            out_specs=specs[0],
+            axis_names=axes,
+            check_vma=False,
         )(*arguments)
 
     # A traced array does not say which Auto axes split its rows. A leading axis with one entry
@@ -100,7 +106,8 @@ def map_shards(function: BlockFunction, per_row: PerRow, shared: PyTree) -> PyTr
     if shards == 1:
         return function(per_row, shared)
     split = jax.tree.map(lambda a: a.reshape(shards, len(a) // shards, *a.shape[1:]), per_row)
-    results = jax.vmap(function, in_axes=(0, None))(split, shared)
+    # With a copy of `shared` each, no batching rule merges the shards into one operand.
+    results = jax.vmap(function)(split, jax.tree.map(lambda a: lax.broadcast(a, (shards,)), shared))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
 
 

@@ -27,8 +27,9 @@ from mvn_jax._core.linalg import (
 
 Loss = Callable[[Point], Array]
 
-# Up to here the metric of a model is a full matrix, and beyond it only the diagonal.
-DENSE_METRIC_PARAMETERS = 128
+# Within these the metric of a model is a full matrix, and beyond them only its diagonal.
+_ALWAYS_DENSE = 128  # parameters
+_SOMETIMES_DENSE, _DENSE_WORK = 1000, 1e9  # parameters, and operations for each step
 
 
 class Survey(NamedTuple):
@@ -112,6 +113,8 @@ class ModelChart:
     structure: Any = dataclasses.field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
 
+    well_scaled: bool = dataclasses.field(metadata={"static": True})  # a diagonal metric will do
+
     def unflatten(self, point: Array) -> PyTree:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
         parts = zip([0, *ends], ends, self.shapes, strict=False)
@@ -166,19 +169,26 @@ class ModelChart:
         metric = self._fisher(point, moments[0].shape, scale_tril, pull_back)
         information = metric if metric.ndim == 1 else jnp.diag(metric)
         bend = self._bend(point, slope, _inverse_root(information), exact=metric.ndim == 2)
-        basis = scale = _inverse_root(information + bend)
-        growth = 1.0
-        if metric.ndim == 2:
-            values, axes = jnp.linalg.eigh((metric + jnp.diag(bend)) * jnp.outer(scale, scale))
+        if metric.ndim == 1:
+            basis = scale = _inverse_root(jnp.maximum(information, jnp.abs(bend)))
+            growth, own_bend = 1.0, jnp.abs(bend)
+        else:
+            own_bend = jnp.abs(jnp.diag(bend))
+            # On the diagonal only where it dominates: a little would blur correlated parameters.
+            metric += jnp.diag(jnp.maximum(own_bend - 30 * information, 0))
+            scale = _inverse_root(jnp.diag(metric))
+            values, axes = jnp.linalg.eigh(metric * jnp.outer(scale, scale))
             # Directions that the model cannot tell apart keep their length.
             stretch = _inverse_root(values, floor=8 * len(point) * rounding.epsilon(point.dtype))
             basis, growth = scale[:, None] * (axes * stretch) @ axes.T, stretch.max()
+            values, axes = jnp.linalg.eigh(basis.T @ bend @ basis)
+            basis = basis @ (axes * lax.rsqrt(jnp.maximum(1, jnp.abs(values)))) @ axes.T
+        underflowed = (information == 0) & (point < -30)  # a logarithm whose exponential is lost
+        at_boundary = underflowed | (information < 1e-8 * own_bend)
         noise = rounding.epsilon(point.dtype) * jnp.maximum(
-            growth, jnp.abs(point / scale).max() / 4
+            growth, jnp.abs(jnp.where(at_boundary, 0, point / scale)).max() / 4
         )
-        return Survey(
-            basis, value, _apply(basis.T, pull_back(slope)[0]), noise, information < 1e-8 * bend
-        )
+        return Survey(basis, value, _apply(basis.T, pull_back(slope)[0]), noise, at_boundary)
 
     def _fisher(
         self,
@@ -206,28 +216,33 @@ class ModelChart:
                 (mean, whitener.T @ signs[mean_size:].reshape(d, d) @ whitener / 2**0.5)
             )[0]
 
-        if len(point) <= DENSE_METRIC_PARAMETERS:
+        affordable = (
+            len(point) <= _SOMETIMES_DENSE and len(point) * d * (d * d + mean_size) <= _DENSE_WORK
+        )
+        if len(point) <= _ALWAYS_DENSE or (affordable and not self.well_scaled):
             return _map(times_fisher, jnp.eye(len(point), dtype=point.dtype), batch)
         return (_map(random_score, jax.random.split(jax.random.key(0), 24), batch) ** 2).mean(
             axis=0
         )
 
     def _bend(self, point: Array, slope: PyTree, scale: Array, exact: bool) -> Array:
-        """The size of the curvature, per parameter, that comes from `build` not being linear.
+        """The curvature that comes from `build` not being linear, or an estimate of its diagonal.
 
         The information alone vanishes where a variance written as s^2 or exp(t) runs to zero,
         and would stretch steps without bound there.
         """
-        signs = (np.eye(len(point)) if exact else probes(len(point)).T).astype(point.dtype)
 
         def pulled_back(point: Array) -> Array:
             return jax.vjp(self.moments, point)[1](slope)[0]
 
-        def along(signs: Array) -> Array:
-            return signs * jax.jvp(pulled_back, (point,), (scale * signs,))[1]
+        def along(direction: Array) -> Array:
+            return jax.jvp(pulled_back, (point,), (direction,))[1]
 
         batch = max(1, 2**20 // sum(part.size for part in slope))
-        return jnp.abs(_map(along, signs, batch).sum(axis=0)) / scale
+        if exact:
+            return _map(along, jnp.eye(len(point), dtype=point.dtype), batch)
+        signs = probes(len(point)).T.astype(point.dtype)
+        return (signs * _map(along, scale * signs, batch)).sum(axis=0) / scale
 
 
 Chart = CholeskyChart | ModelChart

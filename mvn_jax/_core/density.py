@@ -243,7 +243,10 @@ def _one_matrix(cov: Any, scale_tril: Any, precision: Any) -> tuple[str, Any]:
 def _as_array(value: Any) -> Any:
     if value is None or isinstance(value, jax.Array | np.ndarray | int | float):
         return value
-    return jnp.asarray(value if isinstance(value, list | tuple) else np.asarray(value))
+    if isinstance(value, list | tuple):
+        return jnp.asarray(value)
+    array = np.asarray(value)  # a frame of nullable numbers gives objects
+    return array.astype(float) if array.dtype == object else array
 
 
 def _common_float(*arrays: Array) -> list[Array]:

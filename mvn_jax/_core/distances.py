@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from mvn_jax._core import kernels
 from mvn_jax._core.blocks import PerRow, map_shards
+from mvn_jax._core.layouts import Layout
 from mvn_jax._core.linalg import PyTree, full_precision, invert_lower, solve_lower
 
 
@@ -33,10 +34,11 @@ def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     def on_shard(per_row: PerRow, shared: PyTree) -> tuple[Array, Array]:
         (rows, rows_dot), (mean, whitener, shift, stretch) = per_row, shared
-        z = (rows - mean) @ whitener
+        layout = Layout(0, len(mean))  # only for its tiles
+        z = jnp.concatenate(layout.whiten(lambda cut: rows[:, cut] - mean[cut], whitener), axis=1)
         half = jnp.zeros_like(z[:, 0])
         if rows_dot is not None:
-            half += ((z @ whitener.T) * rows_dot).sum(axis=1)
+            half += (layout.unwhiten(z, whitener) * rows_dot).sum(axis=1)
         if shift is not None:
             half -= z @ shift
         if stretch is not None:

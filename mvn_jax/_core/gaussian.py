@@ -88,6 +88,7 @@ class Gaussian:
     mean: Array
     cov: Array
     scale_tril: Array
+    from_cov = False  # if so, it has the rounding of a covariance and not of a factor
 
     def __init__(self, mean: Any, cov: Any = None, *, scale_tril: Any = None) -> None:
         if (cov is None) == (scale_tril is None):
@@ -98,7 +99,7 @@ class Gaussian:
             self.cov = times_transpose(factor)
         else:
             self.mean, self.cov = mean_and_matrix(mean, cov, "cov")
-            self.scale_tril = cholesky(self.cov)
+            self.scale_tril, self.from_cov = cholesky(self.cov), True
         if not is_traced(self.scale_tril) and not (diagonal(self.scale_tril) > 0).all():
             raise ValueError("the covariance is not positive definite")
 

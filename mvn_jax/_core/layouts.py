@@ -34,8 +34,15 @@ class Layout:
         """The tiles of z, given a function from a range of columns to those of r."""
         return [residual(slice(tile.stop)) @ whitener[: tile.stop, tile] for tile in self.tiles]
 
+    def unwhiten(self, z: Array, whitener: Array) -> Array:
+        """z W^T, which is S^-1 r."""
+        parts = [z[:, tile.start :] @ whitener[tile, tile.start :].T for tile in self.tiles]
+        return jnp.concatenate(parts, axis=1)
+
     def product(self, left: Array, right: Array) -> Array:
         """left^T right."""
+        if self.d == 1:  # folded rows do not interact, so only the diagonal is read
+            return jnp.diag((left * right).sum(axis=0))
         if len(self.tiles) == 1 or left.dtype != jnp.float64:
             return left.T @ right
         # XLA's fastest float64 product needs the transpose as a real copy, made from a cached tile.

@@ -1,7 +1,7 @@
 """Triangular algebra that serves NumPy and JAX arrays alike."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
@@ -40,7 +40,10 @@ def namespace(*arrays: Any) -> ModuleType:
 
 
 def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    def is_opaque(node: Any) -> bool:  # JAX warns about iterators and frames as leaves
+        return isinstance(node, Iterable) and not isinstance(node, list | tuple | Mapping)
+
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree, is_opaque))
 
 
 def diagonal(matrix: Array) -> Array:

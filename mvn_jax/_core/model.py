@@ -9,6 +9,7 @@ import numpy as np
 from mvn_jax._core.charts import Chart, CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point
 from mvn_jax._core.linalg import Array, PyTree, is_traced, namespace, row_norms
+from mvn_jax._core.snapshot import Snapshot
 
 CUSTOM = "custom"  # the name of every model that is not built in
 
@@ -34,12 +35,17 @@ class Model:
 
     name = CUSTOM
     known_mean: Array = None
-    free_variances = False  # whether a constant column means that there is no maximum
+    recipe: Callable[[], "Model"] | None = None  # makes a built-in model again
+    labels: tuple[tuple[Any, ...], ...] = ()  # the column names on any labelled argument
+    free_variances = True  # whether a constant column means that there is no maximum
 
     def __init__(self, build: Callable[[PyTree], tuple[Any, Any]], init: PyTree) -> None:
         if not callable(build):
             raise TypeError("Model(build, init) takes a function from parameters to (mean, cov)")
         self.build, self.init = build, init
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (self.recipe, ()) if self.recipe else super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"<mvn_jax.Model: {self.name}>"
@@ -51,19 +57,28 @@ class Model:
     def has_row_means(self) -> bool:
         if not self.is_custom:
             return np.ndim(self.known_mean) == 2
-        chart, point = chart_of(self.build, self.init, np.float64)
-        return jax.eval_shape(ModelChart.moments, chart, point)[0].ndim == 2
+        init = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), np.float64), self.init
+        )
+        moments = jax.eval_shape(lambda params: self.build(params), init)
+        if not isinstance(moments, tuple | list) or len(moments) != 2:
+            raise TypeError("build(params) must return the pair (mean, cov)")
+        return np.ndim(moments[0]) == 2
 
     def start(self, pilot: Pilot, init: PyTree) -> tuple[Chart, PyTree]:
         """The chart and the first point. `init` is what the caller gave to `fit`, or None."""
         if isinstance(init, Gaussian):
             raise TypeError("for a Model of your own, init= takes parameters, not a Gaussian")
-        return chart_of(self.build, self.init if init is None else init, pilot.root.dtype)
+        params = self.init if init is None else getattr(init, "params", init)  # a Fit will do
+        if namespace(pilot.root) is not np:  # the caller's jit does the caching
+            return chart_of(lambda params: self.build(params), params, pilot.root.dtype)
+        params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+        snapshot = Snapshot(self.build, params)
+        return chart_of(snapshot, params, np.float64, snapshot.constants)
 
 
 class Unstructured(Model):
     name = "unstructured"
-    free_variances = True
 
     def __init__(self, known_mean: Array = None) -> None:
         self.known_mean = known_mean
@@ -104,6 +119,7 @@ def chart_of(
     dtype: Any,
     constants: tuple[Any, ...] = (),
     report: Callable[..., PyTree] | None = None,
+    well_scaled: bool = False,
 ) -> tuple[ModelChart, Array]:
     """The chart of `build(params, *constants)`, and `params` as a point in it."""
     leaves, structure = jax.tree.flatten(params)
@@ -111,4 +127,6 @@ def chart_of(
         raise ValueError("the model has no parameters; use log_likelihood to evaluate it")
     xp = jax.numpy if is_traced(leaves) else np
     point = xp.concatenate([xp.ravel(xp.asarray(leaf, dtype)) for leaf in leaves])
-    return ModelChart(constants, build, report, structure, tuple(map(np.shape, leaves))), point
+    return ModelChart(
+        constants, build, report, structure, tuple(map(np.shape, leaves)), well_scaled
+    ), point

@@ -103,3 +103,25 @@ def anderson(memory: int = 12, radius: float = 0.5) -> optax.GradientTransformat
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scoring_then_lbfgs() -> optax.GradientTransformationExtraArgs:
+    """Fisher scoring while the gradient is large, then L-BFGS, both with a line search.
+
+    Far from the maximum, curvature pairs mislead. Steps are bounded, because one long one can
+    make a variance underflow, from where no gradient leads back.
+    """
+    lbfgs = optax.scale_by_lbfgs(memory_size=20)
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        far = jnp.abs(gradient).max() > 0.2
+        step, state = lbfgs.update(
+            gradient, optax.tree.where(far, lbfgs.init(params), state), params
+        )
+        limit = 2 + 2 * jnp.linalg.norm(gradient)
+        return -jnp.where(
+            far, gradient, step * jnp.minimum(1, limit / jnp.linalg.norm(step))
+        ), state
+
+    search = optax.scale_by_zoom_linesearch(20, max_learning_rate=8, initial_guess_strategy="one")
+    return optax.chain(optax.GradientTransformation(lbfgs.init, update), search)

@@ -69,6 +69,8 @@ class Summary:
 
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows. Named columns are matched by name."""
+        self.check_single()
+        other.check_single()
         other = other.ordered_like(self)
         xp = namespace(self.mean, other.mean)
         n = self.n + other.n
@@ -87,6 +89,10 @@ class Summary:
             self.empty_rows + other.empty_rows,
             self.columns or other.columns,
         )
+
+    def check_single(self) -> None:
+        if self.mean.ndim != 1:
+            raise ValueError("this Summary is a batch of summaries; apply jax.vmap to the call")
 
     def ordered_like(self, other: "Summary") -> "Summary":
         order = column_order(self.columns, len(self.mean), other.columns, len(other.mean))

@@ -39,4 +39,4 @@ def serial_blas() -> Iterator[None]:
 
 
 def serial_unless_large(matrix: Any) -> contextlib.AbstractContextManager[None]:
-    return serial_blas() if 2**10 <= matrix.size <= 2**22 else contextlib.nullcontext()
+    return serial_blas() if 2**13 <= matrix.size <= 2**22 else contextlib.nullcontext()

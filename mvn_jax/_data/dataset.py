@@ -50,7 +50,11 @@ class Dataset:
             count if is_traced(count) else int(count) for count in (self.used_rows, self.empty_rows)
         )
         counts = {"rows_used": rows, "empty_rows": empty, "missing_cells": self.missing_cells}
-        return counts | {"patterns": self.patterns, "columns": self.columns}
+        return counts | {
+            "patterns": self.patterns,
+            "columns": self.columns,
+            "column_means": self.centre,
+        }
 
     def on_host(self, dtype: Any) -> "Dataset":
         """With the summary as NumPy arrays, on which small steps need no compilation."""
@@ -87,7 +91,7 @@ class Dataset:
             gaps = np.isnan(residual)
             np.putmask(residual, gaps, 0)
             sums += weights @ ~gaps, weights @ residual, weights @ residual**2
-        offset, second = sums[1:] / sums[0]
+        offset, second = sums[1:] / np.where(sums[0] > 0, sums[0], np.nan)
         return first + offset, np.sqrt(np.maximum(second - offset**2, 0))
 
     def pilot(self, correlations: bool) -> Pilot:

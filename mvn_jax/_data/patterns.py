@@ -59,7 +59,7 @@ def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows
     missing = np.count_nonzero(gaps, axis=1)
     used = (weights > 0) & (missing < d)
     lists_observed = used & (missing > d / 2)
-    if _cost(missing[lists_observed], d).sum() < _worth_compiling(_cost(missing[used], d).sum()):
+    if _cost(missing[lists_observed], d).sum() < 0.1 * _cost(missing[used], d).sum():
         lists_observed[:] = False  # too few to be worth compiling for
 
     groups = []
@@ -97,13 +97,8 @@ def _cost(width: np.ndarray | int, d: int) -> np.ndarray:
     return np.asarray(d * (10 + d / 8) + width**2 * (16.0 + width))
 
 
-def _worth_compiling(total_cost: float) -> float:
-    """How much a further group has to save."""
-    return max(0.1 * total_cost, 2e6)
-
-
 def _widths(lengths: np.ndarray, d: int) -> list[int]:
-    """The list lengths to pad to."""
+    """The list lengths to pad to. One that saves under 15% of the work is not compiled."""
     counts: dict[int, int] = {}
     for length, count in enumerate(np.bincount(lengths).tolist()):
         if count:
@@ -114,7 +109,7 @@ def _widths(lengths: np.ndarray, d: int) -> list[int]:
         costs = _cost(widths, d)
         waste = rows[:-1] * np.diff(costs)
         cheapest = waste.argmin()
-        if waste[cheapest] > _worth_compiling(rows @ costs):
+        if waste[cheapest] > max(0.15 * rows @ costs, 2e6):
             break
         counts[int(widths[cheapest + 1])] += counts.pop(int(widths[cheapest]))
     return list(counts)

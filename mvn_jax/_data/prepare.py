@@ -37,6 +37,8 @@ def prepare(
     """
     if isinstance(data, Dataset):
         return data
+    if isinstance(data, Summary):
+        data.check_single()
     if isinstance(data, Summary) and weights is None and not keep_rows:
         home = (
             Home.of(data.mean) if isinstance(data.mean, jax.Array) and not is_traced(data) else None
@@ -94,7 +96,7 @@ def _on_device(data: Any, weights: Any, keep_rows: bool, sample_values: int) -> 
         some = slice(None, None, -(-len(rows) // sample_rows(sample_values, rows.shape[1])))
         sample = usable_rows(
             Chunk(
-                to_host(rows[some]),
+                to_host(_every(rows, some.step)),
                 None if weights is None else np.asarray(weights, float)[some],
                 None,
             )
@@ -119,3 +121,14 @@ def _with_blas(rows: Any, weights: Any) -> Summary | None:
         return None
     with np.errstate(over="ignore"):
         return jax.tree.map(lambda leaf: np.asarray(leaf, rows.dtype), summary)
+
+
+def _every(rows: Any, step: int) -> np.ndarray:
+    """rows[::step], taken from each device's own shard."""
+    sample = np.empty((-(-len(rows) // step), rows.shape[1]), rows.dtype)
+    for shard in rows.addressable_shards:
+        start = shard.index[0].start or 0
+        with jax.set_mesh(None):
+            part = shard.data[-start % step :: step]
+        sample[-(-start // step) :][: len(part), shard.index[1]] = part
+    return sample

@@ -14,7 +14,7 @@ from benchmarks.data import sample, with_gaps
 from mvn_jax import reference
 from tests.support import assert_close
 
-N, D = 8 * 30_011, 9
+N, D = 8 * 15_013, 18
 COLLECTIVES = (
     r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\("
 )
@@ -57,12 +57,12 @@ def check(mesh, axis):
         ),
         (lambda x, w: mvn.fit(x).cov, wanted_cov),
     ]
-    for function, wanted in cases:
+    for case, (function, wanted) in enumerate(cases):
         program = jax.jit(function).lower(x, w).compile()
         assert_close(program(x, w), wanted, 1e-10)
         for shapes in re.findall(COLLECTIVES, program.as_text()):
             for shape in re.findall(r"\[([\d,]+)\]", shapes):
-                assert math.prod(map(int, shape.split(","))) <= 8 * D * D, shapes
+                assert math.prod(map(int, shape.split(","))) <= 8 * D * D, (case, shapes)
 
     fit = mvn.fit(x, weights=np.ones(N))
     assert_close(fit.cov, wanted_cov, 1e-10)
