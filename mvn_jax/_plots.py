@@ -77,6 +77,8 @@ def _draw_steps(axes: Any, values: np.ndarray) -> Any:
     axes.grid(alpha=0.3)
     if len(values) > 100:
         axes.set_xscale("symlog", linthresh=10)
+    elif axes.get_xscale() == "linear":
+        axes.locator_params(axis="x", integer=True)
     axes.set_xlim(left=0, auto=None)
     return line
 

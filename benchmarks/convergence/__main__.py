@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
 PLANS = {
     "smoke": Plan((2,), (1, 1e12), 1, 50, 300, 1000),
-    "quick": Plan((2, 32), (1, 1e4, 1e8, 1e12), 3, 2000, 100_000, 10**6),
+    "quick": Plan((2, 32), (1, 1e4, 1e8, 1e12), 3, 2000, 10**6, 10**6),
     "full": Plan((2, 8, 64, 512), (1, 1e4, 1e8, 1e12), 3, 1000, 10**6, 10**7),
 }
 
@@ -36,9 +36,7 @@ PLANS = {
 def main(argv: list[str] | None = None) -> None:
     parser = harness.options(__doc__)
     add = parser.add_argument
-    add(
-        "--full", action="store_true", help="the large grid, to d = 512: about an hour on two cores"
-    )
+    add("--full", action="store_true", help="the large grid, to d = 512: hours on two cores")
     add("--data", metavar="FILE", help="your own rows instead of the grid; they must be complete")
     add("--exclude", type=names, default=(), metavar="A,B", help="columns of --data to leave out")
     add(
@@ -100,7 +98,7 @@ def measure(
     if rows is None:
         sizes = [10**power for power in range(2, len(str(plan.largest_n)))]
         shapes = [(n, 16) for n in sizes] + [
-            (plan.largest_n // 100 + 100, d)
+            (max(100, plan.largest_n // 100), d)
             for d in (2, 8, 32, 128, 512)
             if 1000 * d <= plan.largest_n * 2
         ]

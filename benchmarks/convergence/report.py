@@ -96,9 +96,7 @@ def plot_gaps(runs: Sequence[Run], path: Path) -> None:
     by_steps.set(
         xlabel="step", ylabel="gap to the closed form, n KL (cut at 1e-10)", xlim=(0, None)
     )
-    by_time.set(
-        xlabel="seconds, without compilation (each run's time spread evenly over its steps)"
-    )
+    by_time.set(xlabel="seconds, warm (shared evenly among steps)")
     figure.legend(loc="outside lower center", ncols=4)
     figure.suptitle(
         f"d = {d}, float64" + ("" if condition is None else f", condition number {condition:.0e}")
