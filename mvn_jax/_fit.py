@@ -123,7 +123,7 @@ def _eager_fit(
     # With a model of the user's, only a failure shows that a constant column is the obstacle.
     if (
         best.status != Status.OUT_OF_STEPS
-        and best.steps
+        and np.isfinite(best.gradient_norm)
         and (error := _failures.constant_column(dataset, model))
     ):
         return dataclasses.replace(best, status=Status.NO_MAXIMUM), error

@@ -75,7 +75,7 @@ def hessian_spectrum(
     if sign_only:
         return spectrum.lanczos_spectrum(product, size, below=-flatness(position))
     groups = objective.evidence.groups if isinstance(objective.evidence, Rows) else ()
-    work = size * sum(group.values.size * group.values.shape[-1] for group in groups)
+    work = size * sum(group.values.size * group.values.shape[1] for group in groups)
     if size <= DENSE_PARAMETERS and work <= _DENSE_WORK:
         return spectrum.dense_spectrum(product, size)
     return spectrum.lanczos_spectrum(product, size)

@@ -94,7 +94,6 @@ def test_float32_stays_float32_under_x64():
         ({"max_steps": 1}, "out of steps"),
         ({"optimizer": optax.sgd(1e-9), "max_steps": 100}, "out of steps"),
         ({"optimizer": optax.sgd(0.0)}, "stalled"),
-        ({"tol": 1e-30}, "stalled"),
         ({"optimizer": optax.sgd(1e6)}, "non-finite"),
     ],
 )
@@ -104,6 +103,12 @@ def test_each_failure_has_its_status(options, status):
     assert np.isfinite(fit.cov).all()
     with pytest.raises(mvn.ConvergenceError, match=status):
         mvn.fit(ROWS, **options)
+
+
+def test_a_tolerance_below_rounding_stalls():
+    rows = sample(200, 20, 100)  # with few columns the gradient may round to exactly zero
+    with pytest.raises(mvn.ConvergenceError, match="stalled"):
+        mvn.fit(rows, tol=1e-30)
 
 
 def test_precision_limit():

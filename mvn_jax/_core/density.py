@@ -13,8 +13,8 @@ from mvn_jax._core.blocks import PerRow, map_shards
 from mvn_jax._core.distances import distances, total_distance
 from mvn_jax._core.formula import log_density, log_det_cov
 from mvn_jax._core.kernels import unrolled_norms, without_void_rows
-from mvn_jax._core.layouts import NARROW
 from mvn_jax._core.linalg import (
+    NARROW,
     PyTree,
     cholesky,
     full_precision,

@@ -25,9 +25,10 @@ class Group:
 
     `listed` names each row's missing columns or, if those are the majority, its observed ones.
     A short list is padded with d + (its position), and a short block with rows of weight zero.
+    The rows come last, so that every operation runs along them.
     """
 
-    values: Array  # (blocks, rows, d), NaN in the gaps
+    values: Array  # (blocks, d, rows), NaN in the gaps
     weights: Array  # (blocks, rows)
     listed: Array  # (blocks, width, rows)
     origins: Array | None  # (blocks, rows): the place of each row in the data, for its own mean
@@ -99,23 +100,23 @@ def _group_sums(group: Group, mean: Array, matrix: Array) -> tuple[Array, ...]:
         total, outer, inverses, log_dets = sums
         values, weights = group.values[index], group.weights[index]
         origins = None if group.origins is None or mean.ndim == 1 else group.origins[index]
-        centre = mean if origins is None else mean[origins]
+        centre = mean[:, None] if origins is None else mean[origins].T
         v = jnp.where(jnp.isnan(values), 0, values - centre)
         if width:
             listed = group.listed[index].astype(jnp.int32)
             pairs = listed[lower] * (d + width) + listed[upper]
-            cells = jnp.where(listed < d, listed + d * jnp.arange(size, dtype=jnp.int32), size * d)
-            right = v if group.lists_observed else v @ -matrix
+            cells = jnp.where(
+                listed < d, listed * size + jnp.arange(size, dtype=jnp.int32), d * size
+            )
+            right = v if group.lists_observed else -matrix @ v
             right = right.ravel().at[cells].get(mode="fill", fill_value=0)
             inverse, solution, log_det = _sweep(padded.at[pairs].get(**unchecked), right)
-            v = v.ravel().at[cells].set(solution, mode="drop").reshape(size, d)
+            v = v.ravel().at[cells].set(solution, mode="drop").reshape(d, size)
             inverses = inverses.at[pairs].add(weights * inverse, **unchecked)
             log_dets += weights @ log_det
-        weighted = lax.optimization_barrier(v.T * weights)
-        total = (
-            total + weighted.sum(axis=1) if origins is None else total.at[origins].add(weighted.T)
-        )
-        return total, outer + weighted @ v, inverses, log_dets
+        weighted = v * weights
+        total = total + v @ weights if origins is None else total.at[origins].add(weighted.T)
+        return total, outer + weighted @ v.T, inverses, log_dets
 
     start = (jnp.zeros_like(mean), jnp.zeros_like(matrix), jnp.zeros_like(padded), jnp.zeros(()))
     total, outer, inverses, log_dets = lax.fori_loop(0, group.used_blocks, add_block, start)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from mvn_jax._core.blocks import PerRow, map_blocks, sum_blocks
-from mvn_jax._core.layouts import NARROW, AcceleratorLayout, Layout, pad_rows
-from mvn_jax._core.linalg import PyTree, diagonal, invert_lower, solve_lower
+from mvn_jax._core.layouts import AcceleratorLayout, Layout, pad_rows
+from mvn_jax._core.linalg import NARROW, PyTree, diagonal, invert_lower, solve_lower
 
 
 def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-NARROW = 8  # up to this many columns, a plain matrix product leaves the hardware idle
+from mvn_jax._core.linalg import NARROW
 
 
 class Layout:

@@ -16,6 +16,8 @@ from mvn_jax._core.threads import serial_unless_large
 Array = Any  # a NumPy or a JAX array: results are of the kind that went in
 PyTree = Any
 
+NARROW = 8  # up to this many columns, a plain matrix product leaves the hardware idle
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -54,12 +56,17 @@ def diagonal(matrix: Array) -> Array:
     return jax.lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], d * d), 0, d * d, d + 1, axis=-1)
 
 
-@full_precision
 def times_transpose(root: Array) -> Array:
-    if namespace(root) is jnp:
-        return root @ root.mT
-    with serial_unless_large(root):
-        return root @ root.mT
+    if namespace(root) is np:
+        # NumPy mirrors half of the product, which is slow between rows 2^k bytes apart.
+        d = root.shape[-2]
+        out = np.empty((*root.shape[:-1], d + 8), root.dtype)[..., :d] if d % 256 == 0 else None
+        with serial_unless_large(root):
+            return np.matmul(root, root.mT, out=out)
+    if 0 < root.shape[-1] <= NARROW:  # this fuses, where a batch of tiny products is a slow loop
+        columns = jnp.unstack(root, axis=-1)
+        return functools.reduce(jnp.add, (c[..., :, None] * c[..., None, :] for c in columns))
+    return jnp.matmul(root, root.mT, precision="highest")
 
 
 def row_norms(matrix: Array) -> Array:

@@ -11,7 +11,7 @@ from mvn_jax._core.linalg import Array, is_traced, triangular_root
 from mvn_jax._core.model import Pilot
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.arrays import Names
-from mvn_jax._data.patterns import pattern_keys
+from mvn_jax._data.patterns import count_by_row, pattern_keys
 from mvn_jax._data.placement import Home
 from mvn_jax._data.sources import Chunk, split, weights_of
 
@@ -76,7 +76,7 @@ class Dataset:
     def patterns(self) -> int:
         if not self.missing_cells:
             return 1
-        keys = np.sort(pattern_keys(self.observed)[self.observed.any(axis=1)])
+        keys = np.sort(pattern_keys(self.observed)[count_by_row(self.observed) > 0])
         return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
 
     @functools.cached_property

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from mvn_jax._core import rounding
-from mvn_jax._core.linalg import cholesky, diagonal, triangular_root
+from mvn_jax._core.linalg import cholesky, diagonal, times_transpose, triangular_root
 from mvn_jax._core.reduce import SAMPLE_ROWS, summarize_rows
 from mvn_jax._core.summary import Summary
 from mvn_jax._core.threads import blas_threads, serial_blas, serial_unless_large
@@ -26,7 +26,7 @@ def summarize_array(
 ) -> Summary | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
-    With `dtype` float32 the products are taken in float32, where that keeps enough digits.
+    With `dtype` float32 the root is computed in float32, where that keeps enough digits.
     """
     d = values.shape[1]
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
@@ -56,8 +56,9 @@ def summarize_array(
             )
             if not np.isfinite(offset).all():
                 return None
-            mean, scale = centre + offset, np.sqrt(diagonal(cov))
-            cov -= np.outer(offset, offset)
+            mean, cov = centre + offset, cov.astype(precision, copy=False)
+            scale, offset = np.sqrt(diagonal(cov)), offset.astype(precision, copy=False)
+            cov -= offset[:, None] * offset
             root = cholesky(cov)
             if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
                 return Summary(n, mean, root, rows)
@@ -87,7 +88,7 @@ def _scatter(
     total, scatter = np.zeros(d), np.zeros((d, d))
     for roots, residual in _residuals(values, weights, centre, share):
         total += roots @ residual
-        scatter += residual.T @ residual
+        scatter += times_transpose(residual.T)
     return total, scatter
 
 
@@ -130,7 +131,7 @@ def _residuals(
 def _in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
     """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
     n, d = values.shape
-    workers = min(values.size // _VALUES_PER_THREAD, n // (4 * d), 2**24 // d**2)
+    workers = min(values.size // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
     workers = min(workers, blas_threads()) if workers > 1 else 1
     if workers == 1:
         with serial_unless_large(values):

@@ -1,5 +1,7 @@
 """Arrange rows with gaps for the likelihood: shorten frequent patterns, group the rest by size."""
 
+import itertools
+
 import numpy as np
 
 from mvn_jax._core.incomplete import Group, Rows
@@ -56,40 +58,44 @@ def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows
     values, weights = chunk.values, weights_of(chunk)
     d = values.shape[1]
     gaps = np.isnan(values)
-    missing = np.count_nonzero(gaps, axis=1)
+    missing = count_by_row(gaps)
     used = (weights > 0) & (missing < d)
     lists_observed = used & (missing > d / 2)
     if _cost(missing[lists_observed], d).sum() < 0.1 * _cost(missing[used], d).sum():
         lists_observed[:] = False  # too few to be worth compiling for
 
+    def group(rows: np.ndarray, width: int, observed_side: bool) -> Group:
+        size = _power_of_two(min(max(len(rows), 128), max(32, _BLOCK_VALUES // (width**2 + d))))
+        used_blocks = -(-len(rows) // size)
+        shape = (max(_round_up(used_blocks), 4), size)
+        blocks = np.zeros((shape[0], d, size))
+        for block, start in zip(blocks, range(0, len(rows), size), strict=False):
+            part = values.take(rows[start : start + size], axis=0)
+            block[:, : len(part)] = (part if centre is None else part - centre).T
+        listed = _lists(gaps.take(rows, axis=0) ^ observed_side, width, shape)
+        origins = _padded(rows, shape) if keep_origins else None
+        return Group(
+            blocks,
+            _padded(weights[rows], shape),
+            listed,
+            origins,
+            np.int32(used_blocks),
+            observed_side,
+        )
+
     groups = []
     for observed_side in (False, True):
         members = np.flatnonzero(used & (lists_observed == observed_side))
         lengths = d - missing[members] if observed_side else missing[members]
-        shorter = -1
-        for width in _widths(lengths, d):
+        for shorter, width in itertools.pairwise([-1, *_widths(lengths, d)]):
             rows = members[(lengths > shorter) & (lengths <= width)]
-            shorter = width
-            size = _power_of_two(min(max(len(rows), 128), max(32, _BLOCK_VALUES // (width**2 + d))))
-            used_blocks = -(-len(rows) // size)
-            shape = (max(_round_up(used_blocks), 4), size)
-            listed = _lists(gaps.take(rows, axis=0) ^ observed_side, width, shape)
-            block_values = _blocks(values, rows, shape)
-            if centre is not None:
-                block_values.reshape(-1, d)[: len(rows)] -= centre
-            origins = _blocks(np.arange(len(values)), rows, shape) if keep_origins else None
-            block_weights = _blocks(weights, rows, shape)
-            groups.append(
-                Group(
-                    block_values,
-                    block_weights,
-                    listed,
-                    origins,
-                    np.int32(used_blocks),
-                    observed_side,
-                )
-            )
-    return Rows(tuple(groups), weights[used].sum(), weights[used] @ (d - missing[used]))
+            groups.append(group(rows, width, observed_side))
+    return Rows(tuple(groups), weights[used].sum(), (weights * (d - missing))[used].sum())
+
+
+def count_by_row(flags: np.ndarray) -> np.ndarray:
+    """Several times faster than `count_nonzero` along short rows."""
+    return np.einsum("ij->i", flags.view(np.uint8), dtype=np.int16).astype(np.int64)
 
 
 def _cost(width: np.ndarray | int, d: int) -> np.ndarray:
@@ -119,15 +125,13 @@ def _lists(chosen: np.ndarray, width: int, shape: tuple[int, int]) -> np.ndarray
     """The chosen columns of each row, as (blocks, width, rows)."""
     n, d = chosen.shape
     lists = np.tile(np.arange(d, d + width, dtype=np.int16), (shape[0] * shape[1], 1))
-    filled = np.arange(width) < np.count_nonzero(chosen, axis=1)[:, None]
+    filled = np.arange(width) < count_by_row(chosen)[:, None]
     lists[:n][filled] = np.flatnonzero(chosen) % d
     return np.ascontiguousarray(lists.reshape(*shape, width).mT)
 
 
-def _blocks(array: np.ndarray, rows: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    blocks = np.zeros((shape[0] * shape[1], *array.shape[1:]), array.dtype)
-    np.take(array, rows, axis=0, out=blocks[: len(rows)], mode="clip")
-    return blocks.reshape(*shape, *array.shape[1:])
+def _padded(vector: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    return np.pad(vector, (0, shape[0] * shape[1] - len(vector))).reshape(shape)
 
 
 def _power_of_two(count: int) -> int:

@@ -9,7 +9,7 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data.arrays import Names, column_label
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.moments import summarize_array
-from mvn_jax._data.patterns import shorten, stand_in_rows
+from mvn_jax._data.patterns import count_by_row, shorten, stand_in_rows
 from mvn_jax._data.placement import to_host
 from mvn_jax._data.sources import CHUNK_VALUES, Chunk, concatenate, pieces, split
 
@@ -101,8 +101,7 @@ class Reader:
             )
 
         gaps = np.isnan(values)
-        missing = gaps.view(np.uint8) @ np.ones(d, np.float32)  # faster than a sum along short rows
-        used = missing < d
+        used = count_by_row(gaps) < d
         count = int(np.count_nonzero(used))
         cells = int(np.count_nonzero(gaps)) - d * (len(values) - count)
         if cells and self.complete_only:
