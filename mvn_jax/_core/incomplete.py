@@ -95,6 +95,7 @@ def _group_sums(group: Group, mean: Array, matrix: Array) -> tuple[Array, ...]:
     padded = jnp.eye(d + width).at[:d, :d].set(matrix).ravel()
     lower, upper = np.tril_indices(width)
     unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    skip_padding: Any = unchecked | {"mode": "drop"}
 
     def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         total, outer, inverses, log_dets = sums
@@ -109,9 +110,9 @@ def _group_sums(group: Group, mean: Array, matrix: Array) -> tuple[Array, ...]:
                 listed < d, listed * size + jnp.arange(size, dtype=jnp.int32), d * size
             )
             right = v if group.lists_observed else -matrix @ v
-            right = right.ravel().at[cells].get(mode="fill", fill_value=0)
+            right = right.ravel().at[cells].get(fill_value=0, **skip_padding)
             inverse, solution, log_det = _sweep(padded.at[pairs].get(**unchecked), right)
-            v = v.ravel().at[cells].set(solution, mode="drop").reshape(d, size)
+            v = v.ravel().at[cells].set(solution, **skip_padding).reshape(d, size)
             inverses = inverses.at[pairs].add(weights * inverse, **unchecked)
             log_dets += weights @ log_det
         weighted = v * weights

@@ -17,7 +17,7 @@ from mvn_jax._core.threads import blas_threads, serial_blas, serial_unless_large
 from mvn_jax._data.placement import worth_sending_to_accelerator
 
 _BLOCK_VALUES = 2**16  # a block and its centred copy stay in a core's cache
-_VALUES_PER_THREAD = 2**18
+_VALUES_PER_THREAD = 2**20  # at up to 63 columns; the work grows with more
 _NARROW = 16
 
 
@@ -131,7 +131,7 @@ def _residuals(
 def _in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
     """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
     n, d = values.shape
-    workers = min(values.size // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
+    workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
     workers = min(workers, blas_threads()) if workers > 1 else 1
     if workers == 1:
         with serial_unless_large(values):

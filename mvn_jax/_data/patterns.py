@@ -31,6 +31,8 @@ def shorten(chunk: Chunk) -> Chunk:
     edges = np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
     counts = np.diff(edges)
     frequent = counts > max(4 * d, 64)
+    if counts[frequent].sum() < len(values) / 20:  # not worth a copy of the rest
+        return chunk
     rare = order[np.repeat(~frequent, counts)]
     parts = [Chunk(values.take(rare, axis=0), None if weights is None else weights[rare], columns)]
     for start, stop in zip(edges[:-1][frequent], edges[1:][frequent], strict=True):

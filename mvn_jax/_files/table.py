@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ import numpy as np
 from .notation import Notation
 from .selection import Selection, choose_columns, positions
 from .source import Source, open_source
-
-_CONVERTERS = 2  # Threads that convert and check blocks while the next one is read.
 
 
 class Chunk(NamedTuple):
@@ -46,14 +43,12 @@ class Table:
 
     def chunks(self, progress: bool = False) -> Iterator[Chunk]:
         """Read the rows in order, from the start. `progress` shows a bar on a terminal."""
-        pending: deque[Future[Chunk]] = deque()
-        with ThreadPoolExecutor(_CONVERTERS) as pool, closing(self._blocks(progress)) as blocks:
-            for block in blocks:
-                pending.append(pool.submit(read_chunk, *block, weighted=self._weighted))
-                if len(pending) > _CONVERTERS:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+
+        def converted() -> Generator[Chunk, None, None]:
+            with closing(_ahead(self._blocks(progress))) as blocks:
+                yield from (read_chunk(*block, weighted=self._weighted) for block in blocks)
+
+        return _ahead(converted())  # Reading, converting and the caller's work all overlap.
 
     def _blocks(self, progress: bool) -> Generator[tuple[Source, Any, list[int], int], None, None]:
         sizes = [source.path.stat().st_size for source, _ in self._parts]
@@ -95,6 +90,15 @@ def read_chunk(source: Source, block: Any, columns: list[int], start: int, weigh
             problem = "the value is infinite. Correct it, or pass --missing=inf,-inf."
             raise source.cell_error(start + int(row), columns[j], problem)
     return Chunk(values, weights)
+
+
+def _ahead(items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """The same items, with the next one made by a thread in the meantime."""
+    with closing(items), ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 @contextmanager
