@@ -17,14 +17,16 @@ from jax.custom_derivatives import SymbolicZero
 from mvn_jax._core import kernels
 from mvn_jax._core.blocks import PerRow, map_shards
 from mvn_jax._core.layouts import Layout
-from mvn_jax._core.linalg import PyTree, full_precision, invert_lower, solve_lower
+from mvn_jax._core.linalg import NARROW, PyTree, full_precision
 
 
 @jax.custom_jvp
 @full_precision
 def distances(rows: Array, mean: Array, scale_tril: Array) -> Array:
     """|z|^2 for each of the rows (n, d)."""
-    return kernels.squared_norms(rows, mean, scale_tril)
+    if len(mean) <= NARROW:
+        return kernels.unrolled_norms(rows, mean, scale_tril)
+    return kernels.squared_norms(rows, mean, kernels.whitener_for(rows, scale_tril))
 
 
 @full_precision
@@ -45,9 +47,9 @@ def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
             half -= ((z @ stretch) * z).sum(axis=1)
         return (z * z).sum(axis=1), 2 * half
 
-    whitener = invert_lower(scale_tril).T
+    whitener = kernels.whitener_for(rows, scale_tril)
     shift = None if mean_dot is None else mean_dot @ whitener
-    stretch = None if scale_dot is None else solve_lower(scale_tril, scale_dot)
+    stretch = None if scale_dot is None else whitener.T @ scale_dot
     return map_shards(on_shard, (rows, rows_dot), (mean, whitener, shift, stretch))
 
 
@@ -58,7 +60,7 @@ distances.defjvp(_distances_jvp, symbolic_zeros=True)
 @full_precision
 def total_distance(rows: Array, weights: Array | None, mean: Array, scale_tril: Array) -> Array:
     """sum w |z|^2."""
-    return kernels.sum_of_squares(rows, weights, mean, scale_tril)
+    return kernels.sum_of_squares(rows, weights, mean, kernels.whitener_for(rows, scale_tril))
 
 
 @full_precision
@@ -66,8 +68,9 @@ def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, weights, mean, scale_tril = primals
     rows_dot, weights_dot, mean_dot, scale_dot = tangents
     if is_zero(rows_dot) and is_zero(weights_dot):
-        total, scatter = kernels.moments(rows, weights, mean, scale_tril)
-        change = whitened_change(total, scatter, scale_tril, mean_dot, scale_dot)
+        whitener = kernels.whitener_for(rows, scale_tril)
+        total, scatter = kernels.moments(rows, weights, mean, whitener)
+        change = whitened_change(total, scatter, whitener, mean_dot, scale_dot)
         return jnp.trace(scatter), -2 * change
 
     moving = [index for index, tangent in enumerate(tangents) if not is_zero(tangent)]
@@ -87,15 +90,14 @@ total_distance.defjvp(_total_distance_jvp, symbolic_zeros=True)
 
 
 def whitened_change(
-    total: Array, scatter: Array, scale_tril: Array, mean_dot: Any, scale_dot: Any
+    total: Array, scatter: Array, whitener: Array, mean_dot: Any, scale_dot: Any
 ) -> Array:
     """total . u + <scatter, E>. With a mean per row, `total` has one row for each."""
-    change = jnp.zeros((), scale_tril.dtype)
+    change = jnp.zeros((), whitener.dtype)
     if not is_zero(mean_dot):
-        shift = solve_lower(scale_tril, jnp.atleast_2d(mean_dot).T).T
-        change += (total * shift).sum()
+        change += (total @ whitener.T * mean_dot).sum()
     if not is_zero(scale_dot):
-        change += (scatter * solve_lower(scale_tril, scale_dot)).sum()
+        change += (whitener @ scatter * scale_dot).sum()
     return change
 
 

@@ -58,7 +58,7 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, _, scale_tril = primals
     value, total, scatter = _expected_moments(*primals)
     excess = scatter - rows.n * jnp.eye(len(scatter))
-    return value, whitened_change(total, excess, scale_tril, *tangents[1:])
+    return value, whitened_change(total, excess, invert_lower(scale_tril).T, *tangents[1:])
 
 
 @jax.jit

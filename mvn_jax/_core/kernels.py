@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from mvn_jax._core.blocks import PerRow, map_blocks, sum_blocks
 from mvn_jax._core.layouts import AcceleratorLayout, Layout, pad_rows
-from mvn_jax._core.linalg import NARROW, PyTree, diagonal, invert_lower, solve_lower
+from mvn_jax._core.linalg import PyTree, diagonal, invert_lower, solve_lower
+from mvn_jax._core.triangular import invert_by_halves
 
 
 def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -26,19 +27,27 @@ def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return dispatch
 
 
+def whitener_for(rows: Array, scale_tril: Array) -> Array:
+    """W = L^-T, so that z = (x - m) W."""
+    if len(scale_tril) < 32 or rows.size < 2**20:
+        return invert_lower(scale_tril).T
+    # LAPACK would wake its threads, which then spin through the pass and take a third of the CPU.
+    return lax.platform_dependent(scale_tril, cpu=invert_by_halves, default=invert_lower).T
+
+
 @_by_platform
 def moments(
     layout: Layout,
     rows: Array,
     weights: Array | None,
     mean: Array,
-    scale_tril: Array | None,
+    matrix: Array | None,
     *,
     solve: bool = False,
 ) -> tuple[Array, Array]:
-    """sum w z and sum w z z^T. Without `scale_tril`, z = x - m.
+    """sum w z and sum w z z^T. `matrix` is W, or None for z = x - m.
 
-    `solve` whitens by substitution, which is slower but stable even for a singular factor.
+    With `solve` it is L: substitution is slower, but stable even for a singular factor.
     """
 
     def block_moments(block: PerRow, shared: PyTree) -> PyTree:
@@ -49,7 +58,7 @@ def moments(
         ]
         return [left.sum(axis=0) for left in weighted], products
 
-    shared = _folded(layout, mean, scale_tril, invert=not solve)
+    shared = _folded(layout, mean, matrix)
     sums, products = sum_blocks(block_moments, (rows, weights), shared, layout.block_rows)
     tiles, fold, d = range(len(sums)), layout.fold, layout.d
     scatter = jnp.block(
@@ -62,7 +71,7 @@ def moments(
 
 @_by_platform
 def sum_of_squares(
-    layout: Layout, rows: Array, weights: Array | None, mean: Array, scale_tril: Array
+    layout: Layout, rows: Array, weights: Array | None, mean: Array, whitener: Array
 ) -> Array:
     """sum w |z|^2."""
 
@@ -70,21 +79,19 @@ def sum_of_squares(
         weighted, tiles = _whiten_block(layout, block, shared)
         return sum((left * right).sum() for left, right in zip(weighted, tiles, strict=True))
 
-    shared = _folded(layout, mean, scale_tril)
+    shared = _folded(layout, mean, whitener)
     return sum_blocks(block_sum, (rows, weights), shared, layout.block_rows)
 
 
 @_by_platform
-def squared_norms(layout: Layout, rows: Array, mean: Array, scale_tril: Array) -> Array:
-    """|z|^2 for each row."""
-    if layout.d <= NARROW:
-        return unrolled_norms(rows, mean, scale_tril)
+def squared_norms(layout: Layout, rows: Array, mean: Array, whitener: Array) -> Array:
+    """|z|^2 for each row, of more than `NARROW` columns."""
 
     def block_norms(block: PerRow, shared: PyTree) -> Any:
         _, tiles = _whiten_block(layout, (*block, None, None), shared)
         return sum((z * z).sum(axis=1) for z in tiles)
 
-    return map_blocks(block_norms, (rows,), _folded(layout, mean, scale_tril), layout.block_rows)
+    return map_blocks(block_norms, (rows,), (mean, whitener), layout.block_rows)
 
 
 def unrolled_norms(x: Array, mean: Array, scale_tril: Array) -> Array:
@@ -111,11 +118,8 @@ def without_void_rows(values: Array, weights: Array) -> Array:
     return jnp.where((weights == 0) & ~jnp.isfinite(values * values), 0, values)
 
 
-def _folded(
-    layout: Layout, mean: Array, scale_tril: Array | None, invert: bool = True
-) -> tuple[Array, Array | None]:
-    """The mean, and W = L^-T or else L itself, for rows that lie `fold` abreast."""
-    matrix = invert_lower(scale_tril).T if invert and scale_tril is not None else scale_tril
+def _folded(layout: Layout, mean: Array, matrix: Array | None) -> tuple[Array, Array | None]:
+    """The mean and the matrix for rows that lie `fold` abreast."""
     if layout.fold > 1 and matrix is not None:
         matrix = jnp.kron(np.eye(layout.fold, dtype=matrix.dtype), matrix)
     return jnp.tile(mean, layout.fold), matrix

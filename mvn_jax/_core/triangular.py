@@ -6,11 +6,13 @@ are vectorized over the batch, and larger ones are taken one at a time.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _VECTORIZED_SIZE = 16
@@ -98,6 +100,35 @@ def solve_lower(lower: Array, right: Array) -> Array:
         solve=lambda _, b: _solve(lower, b),
         transpose_solve=lambda _, b: _solve_transposed(lower, b),
     )
+
+
+@jax.custom_jvp
+def invert_by_halves(lower: Array) -> Array:
+    """lower^-1 from matrix products: [[A, 0], [C, B]] has the inverse [[A', 0], [-B' C A', B']].
+
+    All blocks of one size are taken together, from the smallest up.
+    """
+    d = len(lower)
+    count = 2 ** max(0, math.ceil(math.log2(d / _VECTORIZED_SIZE)))
+    size = -(-d // count)
+    padded = jnp.eye(count * size, dtype=lower.dtype).at[:d, :d].set(lower)
+
+    def blocks(count: int, rows: np.ndarray, columns: np.ndarray) -> Array:
+        return padded.reshape(count, -1, count, len(padded) // count)[rows, :, columns]
+
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), (count, size, size))
+    inverses = solve_lower(blocks(count, np.arange(count), np.arange(count)), identity)
+    while (count := len(inverses)) > 1:
+        first, second, even = inverses[::2], inverses[1::2], np.arange(0, count, 2)
+        corner = -_product(_product(second, blocks(count, even + 1, even)), first)
+        inverses = jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+    return inverses[0, :d, :d]
+
+
+@invert_by_halves.defjvp
+def _invert_by_halves_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inverse = invert_by_halves(*primals)
+    return inverse, -_product(_product(inverse, jnp.tril(*tangents)), inverse)
 
 
 @jax.jit

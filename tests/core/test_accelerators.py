@@ -56,7 +56,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize(("platform", "d"), [("cuda", 4), ("cuda", 20), ("tpu", 20)])
+@pytest.mark.parametrize(("platform", "d"), [("cuda", 4), ("cuda", 20), ("tpu", 40)])
 def test_lowers_with_every_product_at_full_precision(name, platform, d):
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1_000_003, d), (d,), (d, d)]]
     text = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])(*shapes).mlir_module()

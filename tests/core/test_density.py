@@ -62,7 +62,7 @@ def derivatives(function, *arguments):
 
 @pytest.mark.parametrize(
     ("kind", "n", "d"),
-    [("cov", 2, 3), ("precision", 41, 5), ("scale_tril", 90_001, 3), ("cov", 5_003, 53)],
+    [("cov", 2, 3), ("precision", 41, 5), ("scale_tril", 90_001, 3), ("cov", 20_011, 53)],
 )
 def test_derivatives_agree_with_the_literal_formula(kind, n, d):
     arguments = problem(n, d, kind)
@@ -100,7 +100,7 @@ def test_logpdf_has_the_derivatives_of_jax_scipy():
 
 @pytest.mark.parametrize(
     ("n", "d"),
-    [(1, 1), (300_007, 1), (40_001, 2), (33_001, 8), (20_011, 17), (2_203, 130), (1_301, 610)],
+    [(1, 1), (300_007, 1), (40_001, 2), (33_001, 8), (20_011, 17), (2_203, 130), (1_801, 610)],
 )
 def test_values_agree_with_scipy(n, d):
     rows, mean, cov = problem(n, d)
