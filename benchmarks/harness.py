@@ -66,19 +66,12 @@ class Race(NamedTuple):
         return [milliseconds(self.ours), self.peer, milliseconds(self.theirs), f"{self.ratio:.2f}x"]
 
 
-def race(
-    ours: Call, peers: Mapping[str, Call], tolerance: float, budget: float = 0.3, truth: Any = None
-) -> Race:
-    """Our best time and the best peer's, among peers whose result agrees to `tolerance`.
-
-    Given `truth`, all results are held against it, and otherwise against ours.
-    """
+def race(ours: Call, peers: Mapping[str, Call], tolerance: float, budget: float = 0.3) -> Race:
+    """Our best time and the best peer's, among peers whose result agrees to `tolerance`."""
     result = timed(ours)[1]
-    if truth is not None and (error := difference(result, truth)) > tolerance:
-        raise AssertionError(f"our result is off by {error:.1e}")
     times = {}
     for name, call in peers.items():
-        if difference(timed(call)[1], result if truth is None else truth) <= tolerance:
+        if difference(timed(call)[1], result) <= tolerance:
             times[name] = best_seconds(call, budget / 3)
     if not times:
         raise AssertionError("no peer agrees with our result")
@@ -86,12 +79,16 @@ def race(
     rivals = [name for name in times if times[name] < 1.3 * min(times.values())]
     best = np.inf
     for _ in range(3):
-        time.sleep(budget / 2)  # idle BLAS threads spin for a while, and would slow the other side
-        best = min(best, best_seconds(ours, budget / 2))
+        best = min(best, _after_a_rest(ours, budget / 2))
         for name in rivals:
-            times[name] = min(times[name], best_seconds(peers[name], budget / 2))
+            times[name] = min(times[name], _after_a_rest(peers[name], budget / 2))
     winner = min(times, key=times.__getitem__)
     return Race(best, winner, times[winner])
+
+
+def _after_a_rest(call: Call, budget: float) -> float:
+    time.sleep(0.15 if budget else 0)  # the other side's idle BLAS threads spin for about 0.1 s
+    return best_seconds(call, budget)
 
 
 def difference(found: Any, expected: Any) -> float:

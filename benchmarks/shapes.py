@@ -42,6 +42,14 @@ def jitted(name: str, transform: Any, function: Any, kind: str, *arguments: Any)
     return name, bind(jax.jit(transform(ours(function, kind))), *arguments), theirs
 
 
+def in_float64(*arguments: Any) -> dict[str, Call]:
+    """Over millions of rows, every peer's float32 gradient can be off by a percent."""
+    precisely = jax.enable_x64(True)
+    gradient = jax.jit(differentiated(summed(peers.jax_densities("scale_tril")["jax.scipy"])))
+    doubles = precisely(jax.device_put)([np.asarray(array, np.float64) for array in arguments])
+    return {"jax.scipy, float64": bind(precisely(gradient), *doubles)}
+
+
 def by_size(n: int, d: int) -> Iterator[Case]:
     arguments = rows, *_ = problem(n, d, "float32")
     yield (
@@ -53,7 +61,7 @@ def by_size(n: int, d: int) -> Iterator[Case]:
     yield (
         "value and gradient",
         bind(gradient, *arguments),
-        peers.value_and_gradient("scale_tril", *arguments),
+        peers.value_and_gradient("scale_tril", *arguments) | in_float64(*arguments),
     )
     yield (
         "closed_form, jitted",
