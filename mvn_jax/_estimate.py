@@ -11,7 +11,7 @@ from mvn_jax._core.status import Status
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.placement import send_home
 from mvn_jax._data.prepare import prepare
-from mvn_jax._failures import summary_error
+from mvn_jax._fitting.failures import summary_error
 
 
 def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary:

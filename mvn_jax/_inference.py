@@ -9,7 +9,7 @@ from mvn_jax._core.linalg import Array, PyTree, cholesky, invert_lower
 from mvn_jax._core.spectrum import dense_hessian
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, send_home, to_host
-from mvn_jax._problem import product_with
+from mvn_jax._fitting.problem import product_with
 from mvn_jax._results import Fit, Verdict
 from mvn_jax._verify import Examination, examine, prepare_for
 
@@ -65,9 +65,7 @@ def errors_after(
     if report.zero_variances:
         raise ValueError(f"standard errors do not hold at a boundary\n{report}")
     n = float(objective.evidence.n)
-    if (
-        report.verdict == Verdict.GLOBAL_MAXIMUM
-    ):  # both kinds of information agree, and invert by hand
+    if report.verdict == Verdict.GLOBAL_MAXIMUM:  # both kinds agree, and invert by hand
         cov = to_host(fit.cov)
         variances = np.diag(cov)
         errors = {

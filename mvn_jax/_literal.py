@@ -22,8 +22,8 @@ from mvn_jax._core.status import Status
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.sources import weights_of
+from mvn_jax._fitting.search import DEFAULT_MAX_STEPS, Settings, run
 from mvn_jax._results import LiteralRun
-from mvn_jax._search import DEFAULT_MAX_STEPS, Settings, run
 
 SAMPLE_VALUES = 200_000
 

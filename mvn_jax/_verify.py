@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvn_jax import _failures, _tables
-from mvn_jax._approach import guided
+from mvn_jax import _tables
 from mvn_jax._core import curvature, rounding
-from mvn_jax._core.charts import CholeskyChart
+from mvn_jax._core.charts import CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point, separation
 from mvn_jax._core.linalg import is_traced, probes, row_norms
 from mvn_jax._core.model import CUSTOM, Unstructured
@@ -22,10 +21,12 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, to_host
 from mvn_jax._data.prepare import prepare
 from mvn_jax._fit import fit
+from mvn_jax._fitting import failures
+from mvn_jax._fitting.approach import guided
+from mvn_jax._fitting.problem import flatness, hessian_spectrum, pose
+from mvn_jax._fitting.search import locate
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
-from mvn_jax._problem import flatness, hessian_spectrum, pose
 from mvn_jax._results import Fit, LiteralRun, Report, Verdict
-from mvn_jax._search import locate
 
 _STATIONARY = 1e-7
 _LOOSEST_OWN_TOLERANCE = 1e-5  # a converged fit is held to its own `tol`, up to this
@@ -94,23 +95,22 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
     """Everything but the independent run. It works in float64 whatever the fit did."""
     chart = to_host(at.chart) if isinstance(at, Fit) else CholeskyChart()
     gaussian = to_host(Point(at.mean, at.scale_tril))
-    point = gaussian if isinstance(chart, CholeskyChart) else to_host(getattr(at, "point"))  # noqa: B009
+    point = to_host(at.point) if isinstance(at, Fit) and isinstance(chart, ModelChart) else gaussian
+    is_custom = isinstance(at, Fit) and at.model == CUSTOM
     coarsest = np.float32 if dataset.home and dataset.home.dtype == np.float32 else at.cov.dtype
     dataset = dataset.on_host(np.float64)
     is_free = chart == CholeskyChart()
-    if is_free and (error := _failures.obstacle(dataset, Unstructured())[1]) is not None:
+    if is_free and (error := failures.obstacle(dataset, Unstructured())[1]) is not None:
         raise error
 
     with host_float64():
         problem = pose(dataset, chart, point)
         objective = problem.objective
-        if getattr(at, "model", None) == CUSTOM:
+        if is_custom:
             objective = guided(objective, gaussian)
         position = locate(objective, problem.centred(point))
-        norm, tolerance = (
-            float(position.gradient_norm),
-            _tolerance(at, gaussian, position, coarsest),
-        )
+        norm = float(position.gradient_norm)
+        tolerance = _tolerance(at, gaussian, position, coarsest)
         spectrum = hessian_spectrum(objective, position) if math.isfinite(norm) else UNKNOWN
 
         distance = gap = None
@@ -128,7 +128,7 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
             verdict = Verdict.LOCAL_MAXIMUM if gap is None else Verdict.GLOBAL_MAXIMUM
         else:
             verdict = Verdict.FLAT
-            names = None if getattr(at, "model", "") == CUSTOM else dataset.columns
+            names = None if is_custom else dataset.columns
             flat = _involved(objective, position, spectrum.direction(), names)
 
     report = Report(

@@ -8,8 +8,8 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
-from mvn_jax import _problem
 from mvn_jax._data import reader
+from mvn_jax._fitting import problem
 from tests.support import assert_close
 
 ROWS = sample(100, 4, 50)
@@ -59,7 +59,7 @@ def test_both_routes_match_jax_hessian_away_from_the_maximum(dense, share, monke
         ).mean()
 
     wanted = np.linalg.eigvalsh(jax.jit(jax.hessian(per_row))(np.zeros(27)))
-    monkeypatch.setattr(_problem, "DENSE_PARAMETERS", 1000 if dense else 0)
+    monkeypatch.setattr(problem, "DENSE_PARAMETERS", 1000 if dense else 0)
     report = mvn.verify(rows, at)
     assert_close(np.array([report.hessian_min, report.hessian_max]), wanted[[0, -1]], 1e-8)
     assert report.gradient_norm == pytest.approx(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax import _failures, _tables
+from mvn_jax import _tables
 from mvn_jax._cli import checks, choices, inputs
 from mvn_jax._cli.inputs import Input, note
 from mvn_jax._data.dataset import Dataset
@@ -17,6 +17,7 @@ from mvn_jax._data.placement import host_float64
 from mvn_jax._data.sources import is_stored_summary
 from mvn_jax._extras import require
 from mvn_jax._files import atomic_write, write_filled
+from mvn_jax._fitting import failures
 from mvn_jax._inference import errors_after
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
 from mvn_jax._verify import examine, with_literal_run
@@ -137,15 +138,15 @@ def _fit(dataset: Dataset, arguments: argparse.Namespace, optimizer: Any) -> mvn
         arguments.model, _tables.column_names(dataset.columns, dataset.width)
     )
     note(f"Computing on the {_DEVICE['device'].upper()} in {_DEVICE['precision']}.")
-    if (error := _failures.obstacle(dataset, model)[1]) is not None:
+    if (error := failures.obstacle(dataset, model)[1]) is not None:
         raise error
     options = {"max_steps": arguments.max_steps, "starts": arguments.starts}
     history = bool(getattr(arguments, "plot", None))
     result = mvn.fit(dataset, model, optimizer=optimizer, history=history, throw=False, **options)
     if result.status == mvn.Status.NO_MAXIMUM:
-        raise _failures.constant_column(dataset, model) or _failures.loop_error(result)
+        raise failures.constant_column(dataset, model) or failures.loop_error(result)
     if not result.converged:
-        note(f"mvn-jax: {_failures.loop_error(result)}")
+        note(f"mvn-jax: {failures.loop_error(result)}")
     return result
 
 

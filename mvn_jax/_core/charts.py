@@ -128,9 +128,8 @@ class ModelChart:
             for part in self.build(self.unflatten(point), *self.constants)
         )
         cov = jnp.atleast_2d(cov)
-        return (jnp.broadcast_to(mean, cov.shape[:1]) if mean.ndim == 0 else mean), (
-            cov + cov.T
-        ) / 2
+        mean = jnp.broadcast_to(mean, cov.shape[:1]) if mean.ndim == 0 else mean
+        return mean, (cov + cov.T) / 2
 
     def gaussian(self, point: Array) -> Point:
         mean, cov = self.moments(point)
@@ -205,25 +204,22 @@ class ModelChart:
 
         def times_fisher(direction: Array) -> Array:
             mean, cov = jax.jvp(self.moments, (point,), (direction,))[1]
-            return pull_back((mean @ precision * (d / mean_size), precision @ cov @ precision / 2))[
-                0
-            ]
+            slope = (mean @ precision * (d / mean_size), precision @ cov @ precision / 2)
+            return pull_back(slope)[0]
 
         def random_score(key: Array) -> Array:
             signs = jax.random.rademacher(key, (mean_size + d * d,), point.dtype)
             mean = signs[:mean_size].reshape(mean_shape) @ whitener * (d / mean_size) ** 0.5
-            return pull_back(
-                (mean, whitener.T @ signs[mean_size:].reshape(d, d) @ whitener / 2**0.5)
-            )[0]
+            cov = whitener.T @ signs[mean_size:].reshape(d, d) @ whitener / 2**0.5
+            return pull_back((mean, cov))[0]
 
         affordable = (
             len(point) <= _SOMETIMES_DENSE and len(point) * d * (d * d + mean_size) <= _DENSE_WORK
         )
         if len(point) <= _ALWAYS_DENSE or (affordable and not self.well_scaled):
             return _map(times_fisher, jnp.eye(len(point), dtype=point.dtype), batch)
-        return (_map(random_score, jax.random.split(jax.random.key(0), 24), batch) ** 2).mean(
-            axis=0
-        )
+        scores = _map(random_score, jax.random.split(jax.random.key(0), 24), batch)
+        return (scores**2).mean(axis=0)
 
     def _bend(self, point: Array, slope: PyTree, scale: Array, exact: bool) -> Array:
         """The curvature that comes from `build` not being linear, or an estimate of its diagonal.

@@ -25,10 +25,8 @@ def _batched_on_cpu(
     function: Any = jax.custom_batching.custom_vmap(native)
 
     def on_cpu(*batches: Array) -> Array:
-        sharded = any(
-            jax.typeof(batch).sharding.mesh.size > 1 for batch in batches
-        )  # a loop would gather
-        if batches[0].shape[-1] > _VECTORIZED_SIZE and not sharded:
+        sharded = any(jax.typeof(batch).sharding.mesh.size > 1 for batch in batches)
+        if batches[0].shape[-1] > _VECTORIZED_SIZE and not sharded:  # a loop would gather shards
             return lax.map(lambda matrices: function(*matrices), batches)
         return jnp.moveaxis(small(*(jnp.moveaxis(batch, 0, -1) for batch in batches)), -1, 0)
 

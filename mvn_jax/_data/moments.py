@@ -39,14 +39,9 @@ def summarize_array(
             return None
         if worth_sending_to_accelerator(*values.shape):
             with jax.enable_x64(True):
-                summary = jax.device_get(
-                    summarize_rows(values.astype(np.float64, copy=False), weights)
-                )
-            return (
-                Summary(n, summary.mean, summary.root, rows)
-                if np.isfinite(summary.root).all()
-                else None
-            )
+                summary = summarize_rows(values.astype(np.float64, copy=False), weights)
+                mean, root = jax.device_get((summary.mean, summary.root))
+            return Summary(n, mean, root, rows) if np.isfinite(root).all() else None
 
         for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
             centre = mean.astype(precision)
@@ -110,10 +105,8 @@ def _residuals(
     size = min(len(values), max(_BLOCK_VALUES // d, 4 * d))
     # With few columns, both NumPy and BLAS are fast only along the rows.
     by_column = d < _NARROW or values.strides[0] < values.strides[1]
-    buffer, ones = (
-        np.empty((size, d), centre.dtype, order="F" if by_column else "C"),
-        np.ones(size, centre.dtype),
-    )
+    buffer = np.empty((size, d), centre.dtype, order="F" if by_column else "C")
+    ones = np.ones(size, centre.dtype)
     for start in range(0, len(values), size):
         block = values[start : start + size]
         residual, roots = buffer[: len(block)], ones[: len(block)]

@@ -14,6 +14,7 @@ from mvn_jax._data.placement import to_host
 from mvn_jax._data.sources import CHUNK_VALUES, Chunk, concatenate, pieces, split
 
 NO_ROWS = "the data are empty: no row has a value and a positive weight"
+_LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum
 
 
 @dataclasses.dataclass
@@ -88,10 +89,8 @@ class Reader:
         d = values.shape[1]
         if weights is not None:
             values[weights == 0] = np.nan
-        if (
-            max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
-            > _LARGEST
-        ):
+        low, high = (end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax))
+        if max(-low, high) > _LARGEST:
             row, column = np.argwhere(np.abs(values) > _LARGEST)[0]
             cause = (
                 "infinite" if np.isinf(values[row, column]) else "too large to square in float64"
@@ -111,9 +110,8 @@ class Reader:
                 "closed form; use fit, which maximizes the likelihood of the observed entries"
             )
         self.missing_cells += cells
-        self.empty_rows += (
-            len(values) if weights is None else int(np.count_nonzero(weights))
-        ) - count
+        offered = len(values) if weights is None else int(np.count_nonzero(weights))
+        self.empty_rows += offered - count
         if count < len(values) and not self.keep_rows:
             values, weights = values[used], None if weights is None else weights[used]
         summary = None if cells or self.keep_rows else summarize_array(values, weights)
@@ -146,9 +144,6 @@ class Reader:
     def _place(self, row: int, column: int) -> str:
         label = column_label(self.columns, column)
         return f"the value at row index {self.seen_rows + row}, column {label},"
-
-
-_LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum
 
 
 def sample_rows(values: int, d: int) -> int:

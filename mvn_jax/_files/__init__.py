@@ -1,11 +1,11 @@
 """Files in, chunks of float64 rows out. Each format imports its library only when it is met."""
 
-from .atomic import atomic_write
-from .filling import write_filled
-from .profile import ColumnProfile
-from .selection import Selection
-from .table import Chunk, Table, open_table
-from .text import printable
+from mvn_jax._files.atomic import atomic_write
+from mvn_jax._files.filling import write_filled
+from mvn_jax._files.profile import ColumnProfile
+from mvn_jax._files.selection import Selection
+from mvn_jax._files.table import Chunk, Table, open_table
+from mvn_jax._files.text import printable
 
 __all__ = [
     "Chunk",

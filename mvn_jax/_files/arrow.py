@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .notation import AMBIGUOUS, NUMBER, PADDING
-from .source import Source
+from mvn_jax._files.notation import AMBIGUOUS, NUMBER, PADDING
+from mvn_jax._files.source import Source
 
 
 class ArrowSource(Source):

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from .arrow import ArrowSource, matches
-from .layout import find_layout, is_filler, split_rows
-from .notation import BLANK, NUMBERS, ROW_INDEX, Notation, is_number
-from .source import CHUNK_BYTES, unique_names
-from .text import quoted
+from mvn_jax._files.arrow import ArrowSource, matches
+from mvn_jax._files.layout import find_layout, is_filler, split_rows
+from mvn_jax._files.notation import BLANK, NUMBERS, ROW_INDEX, Notation, is_number
+from mvn_jax._files.source import CHUNK_BYTES, unique_names
+from mvn_jax._files.text import quoted
 
 _SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 200  # The sample has at least this much of both.
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .atomic import atomic_write
-from .notation import Notation
-from .selection import Selection, choose_columns, positions
-from .source import open_source
-from .table import read_chunk
-from .text import printable
+from mvn_jax._files.atomic import atomic_write
+from mvn_jax._files.notation import Notation
+from mvn_jax._files.selection import Selection, choose_columns, positions
+from mvn_jax._files.source import open_source
+from mvn_jax._files.table import read_chunk
+from mvn_jax._files.text import printable
 
 
 def write_filled(
@@ -21,7 +21,7 @@ def write_filled(
     fill: Callable[[np.ndarray], np.ndarray],
 ) -> int:
     """Copy `source`, taking each gap in the selected columns from `fill(values)`; count them."""
-    from .writers import FilledBlock, choose_writer
+    from mvn_jax._files.writers import FilledBlock, choose_writer
 
     write = choose_writer(destination)
     if os.path.exists(destination):

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
-from .notation import BLANK, NUMBERS, PADDING, Notation, is_number
-from .text import quoted
+from mvn_jax._files.notation import BLANK, NUMBERS, PADDING, Notation, is_number
+from mvn_jax._files.text import quoted
 
 _DECIMAL_COMMA = re.compile(r"(^|[;\t|])( *[+-]?\d*),(\d+(?:[eE][+-]?\d+)? *)(?=$|[;\t|])")
 

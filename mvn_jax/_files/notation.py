@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .text import quoted
+from mvn_jax._files.text import quoted
 
 NUMBERS = "numbers"
 BLANK = "no values"  # Nothing but gaps so far: used, unless another file shows it to be text.
@@ -63,9 +63,8 @@ class Notation:
         dates = set(filter(_DATE.fullmatch, distinct))
         numbers = {c for c in distinct - dates if _NUMBER.fullmatch(c) or _FORMATTED.fullmatch(c)}
         # Distinct values count too: one word for "unknown" may fill most of a numeric column.
-        if 2 * len(numbers) >= len(distinct) or 2 * sum(c in numbers for c in filled) >= len(
-            filled
-        ):
+        count = sum(cell in numbers for cell in filled)
+        if 2 * len(numbers) >= len(distinct) or 2 * count >= len(filled):
             return NUMBERS
         if distinct <= {"true", "false"}:
             return "booleans"

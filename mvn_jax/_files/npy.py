@@ -6,8 +6,8 @@ from tokenize import TokenError
 
 import numpy as np
 
-from .notation import NUMBERS, Notation
-from .source import CHUNK_BYTES, Source, unique_names
+from mvn_jax._files.notation import NUMBERS, Notation
+from mvn_jax._files.source import CHUNK_BYTES, Source, unique_names
 
 
 class NpySource(Source):

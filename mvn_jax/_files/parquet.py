@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .arrow import ArrowSource, is_numeric
-from .notation import BLANK, NUMBERS, Notation
-from .source import CHUNK_BYTES, unique_names
+from mvn_jax._files.arrow import ArrowSource, is_numeric
+from mvn_jax._files.notation import BLANK, NUMBERS, Notation
+from mvn_jax._files.source import CHUNK_BYTES, unique_names
 
 
 class ParquetSource(ArrowSource):

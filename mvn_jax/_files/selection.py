@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .notation import BLANK, NUMBERS
-from .source import Source
-from .text import quoted
+from mvn_jax._files.notation import BLANK, NUMBERS
+from mvn_jax._files.source import Source
+from mvn_jax._files.text import quoted
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .notation import Notation
-from .text import printable, quoted
+from mvn_jax._files.notation import Notation
+from mvn_jax._files.text import printable, quoted
 
 CHUNK_BYTES = 8 << 20
 
@@ -81,15 +81,15 @@ def _open_by_content(path: Path, label: str, notation: Notation) -> Source:
     with path.open("rb") as file:
         magic = file.read(8)
     if magic.startswith(b"\x93NUMPY"):
-        from .npy import NpySource
+        from mvn_jax._files.npy import NpySource
 
         return NpySource(path, label, notation)
     if magic.startswith(b"PAR1\x15"):
-        from .parquet import ParquetSource
+        from mvn_jax._files.parquet import ParquetSource
 
         return ParquetSource(path, label, notation)
     if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{label} is a spreadsheet or an archive. Save it as CSV.")
-    from .delimited import DelimitedSource
+    from mvn_jax._files.delimited import DelimitedSource
 
     return DelimitedSource(path, label, notation, gzipped=magic.startswith(b"\x1f\x8b"))

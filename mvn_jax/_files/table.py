@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .notation import Notation
-from .selection import Selection, choose_columns, positions
-from .source import Source, open_source
+from mvn_jax._files.notation import Notation
+from mvn_jax._files.selection import Selection, choose_columns, positions
+from mvn_jax._files.source import Source, open_source
 
 
 class Chunk(NamedTuple):
@@ -46,7 +46,8 @@ class Table:
 
         def converted() -> Generator[Chunk, None, None]:
             with closing(_ahead(self._blocks(progress))) as blocks:
-                yield from (read_chunk(*block, weighted=self._weighted) for block in blocks)
+                for source, block, columns, start in blocks:
+                    yield read_chunk(source, block, columns, start, self._weighted)
 
         return _ahead(converted())  # Reading, converting and the caller's work all overlap.
 

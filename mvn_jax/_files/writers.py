@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .arrow import from_numpy
-from .delimited import DelimitedSource
-from .notation import BLANK, NUMBERS, ROW_INDEX
-from .parquet import ParquetSource
-from .source import Source
-from .text import printable, quoted
+from mvn_jax._files.arrow import from_numpy
+from mvn_jax._files.delimited import DelimitedSource
+from mvn_jax._files.notation import BLANK, NUMBERS, ROW_INDEX
+from mvn_jax._files.parquet import ParquetSource
+from mvn_jax._files.source import Source
+from mvn_jax._files.text import printable, quoted
 
 
 class FilledBlock(NamedTuple):

@@ -18,7 +18,7 @@ from mvn_jax._core.objective import Objective, Position, move
 from mvn_jax._core.optimizers import anderson, natural_gradient, scoring_then_lbfgs
 from mvn_jax._core.spectrum import lanczos_spectrum
 from mvn_jax._core.status import Status
-from mvn_jax._problem import flatness, hessian_spectrum
+from mvn_jax._fitting.problem import flatness, hessian_spectrum
 
 DEFAULT_MAX_STEPS = 10_000
 _MAX_ESCAPES = 10
