@@ -13,6 +13,7 @@ from mvn_jax._files.atomic import atomic_write
 FORMAT = "mvn_jax.Summary"
 VERSION = 1
 _COUNTS = ("n", "rows", "empty_rows")
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError)
 
 
 def save(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
@@ -26,18 +27,21 @@ def save(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
         np.savez(file, format=FORMAT, version=VERSION, columns=columns, **arrays)
 
 
+def holds_summary(path: str | os.PathLike[str]) -> bool:
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "format.npy" in archive.namelist()
+    except _UNREADABLE:
+        return False
+
+
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     with open(path, "rb") as file:
         try:
             stored = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            ValueError,
-            OSError,
-            RuntimeError,
-        ) as error:
+        except _UNREADABLE as error:
             raise ValueError(f"{path} is truncated, damaged or not a stored summary") from error
     if str(stored.get("format")) != FORMAT:
         raise ValueError(f"{path} is not a stored summary; save rows as .npy, CSV or Parquet")

@@ -80,21 +80,22 @@ def _worth_showing(key: str, value: Any, with_mean: bool) -> np.ndarray:
 def fit_text(fit: Any, more_columns: dict[str, Any] | None = None, errors: Any = None) -> str:
     mean, d = np.atleast_2d(fit.mean).mean(axis=0), len(fit.cov)
     names = column_names(fit.columns, d)
-    counts = [_count(fit.rows_used, "row"), _count(d, "column")]
+    counts = [counted(fit.rows_used, "row"), counted(d, "column")]
     if float(fit.n) != float(fit.rows_used):
         counts.append(f"total weight {float(fit.n):.7g}")
     if fit.missing_cells:
         counts.append(
-            f"{_count(fit.missing_cells, 'missing cell')} in {_count(fit.patterns, 'pattern')}"
+            f"{counted(fit.missing_cells, 'missing cell')} in {counted(fit.patterns, 'pattern')}"
         )
     if fit.empty_rows:
-        counts.append(f"{_count(fit.empty_rows, 'empty row')} skipped")
+        counts.append(f"{counted(fit.empty_rows, 'empty row')} skipped")
     by_column = {"column": names, "mean" if np.ndim(fit.mean) == 1 else "average mean": mean}
     by_column |= {"sd": np.sqrt(np.diag(fit.cov))} | (more_columns or {})
     parts = [
-        f"{fit.model} model: {Status(int(fit.status))} after {_count(fit.steps, 'step')}\n"
+        f"{fit.model} model: {Status(int(fit.status))} after {counted(fit.steps, 'step')}\n"
         f"{', '.join(counts)}\n"
-        f"log-likelihood {float(fit.log_likelihood):.6f}, {_count(fit.n_parameters, 'parameter')}, "
+        f"log-likelihood {float(fit.log_likelihood):.6f}, "
+        f"{counted(fit.n_parameters, 'parameter')}, "
         f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
         table(
             [list(by_column), *zip(*by_column.values(), strict=True)],
@@ -103,11 +104,13 @@ def fit_text(fit: Any, more_columns: dict[str, Any] | None = None, errors: Any =
     ]
     if 1 < d <= MOST_CORRELATIONS:
         corr = np.asarray(fit.corr)
+        heads = names if fit.columns is None else range(1, d + 1)  # names would be too wide
+        labels = names if fit.columns is None else map("{:>2} {}".format, heads, names)
         rows = (
-            [f"{i + 1:>2} {names[i]}", *(f"{corr[i, j]:.3f}" if j <= i else "" for j in range(d))]
-            for i in range(d)
+            [label, *(f"{corr[i, j]:.3f}" if j <= i else "" for j in range(d))]
+            for i, label in enumerate(labels)
         )
-        parts.append(table([["correlation", *range(1, d + 1)], *rows]))
+        parts.append(table([["correlation", *heads], *rows]))
     if errors is not None or (fit.model != "unstructured" and fit.params is not None):
         parts.append(parameter_table(fit, errors))
     if fit.maxima:
@@ -137,7 +140,7 @@ def report_notes(report: Any) -> list[str]:
 
 def literal_text(run: Any) -> str:
     rows = f"{run.rows:,} evenly spaced rows" if run.subsampled else f"all {run.rows:,} rows"
-    ending = f"{run.status} after {_count(run.steps, 'step')}"
+    ending = f"{run.status} after {counted(run.steps, 'step')}"
     return f"{run.distance:.1e} from the closed form of {rows}; {ending}"
 
 
@@ -150,5 +153,5 @@ def _some(names: Sequence[str], limit: int = 20) -> str:
     return printable(", ".join(names[:limit])) + more
 
 
-def _count(count: Any, noun: str) -> str:
+def counted(count: Any, noun: str) -> str:
     return f"{int(count):,} {noun}{'' if int(count) == 1 else 's'}"

@@ -222,7 +222,7 @@ def _confirmatory_factors(params: PyTree, spread: Array, free: Any, markers: Arr
     factor_corr, unique = half + half.T, (spread * params[2]) ** 2
     scale = loadings[markers, np.arange(k)]
     return loadings @ factor_corr @ loadings.T + jnp.diag(unique), {
-        "loadings": loadings / scale,
+        "loadings": (loadings / scale).at[markers, np.arange(k)].set(1),  # with no rounding
         "factor_cov": factor_corr * jnp.outer(scale, scale),
         "unique_variances": unique,
     }

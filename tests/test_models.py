@@ -322,3 +322,14 @@ def test_a_constant_column_is_named_for_any_model():
     model = mvn.Model(lambda p: (p[0], jnp.diag(jnp.exp(p[1]))), (np.zeros(2), np.zeros(2)))
     with pytest.raises(mvn.NoMaximumError, match="column 1 is constant"):
         mvn.fit(ROWS[:, :2] * [1, 0] + 3, model)
+
+
+def test_a_regression_of_one_column():
+    covariate, response = ROWS[:, 0].copy(), ROWS[:, 1]
+    model = mvn.Model(lambda p: (p[0] + p[1] * covariate, p[2]), np.array([0.0, 0.0, 1.0]))
+    slope, intercept = np.polyfit(covariate, response, 1)
+    variance = np.var(response - slope * covariate)
+    assert_close(mvn.fit(response, model).params, np.array([intercept, slope, variance]), 1e-8)
+    covariate[7] = np.nan
+    with pytest.raises(mvn.ConvergenceError, match="row index 7. If a covariate"):
+        mvn.fit(response, model)

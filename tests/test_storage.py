@@ -78,3 +78,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         mvn.Summary.load(VERSION_1).save(tmp_path / "part.npz")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_summary_is_known_by_its_content(tmp_path):
+    mvn.summarize([[0.0], [4.0]]).save(tmp_path / "part")
+    assert mvn.closed_form(tmp_path / "part").cov.tolist() == [[4.0]]

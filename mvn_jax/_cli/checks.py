@@ -103,7 +103,8 @@ def _fit_checks(dataset: Dataset, fit: Fit, report: Report) -> Iterator[Check]:
     if complete:
         claim, run = "so does an independent run on the literal formula", report.literal
         if run is None:
-            yield Check(claim, None, "no rows, or the sample of them has no maximum")
+            singular = "in the evenly spaced rows that it takes, a column is constant or collinear"
+            yield Check(claim, None, singular if dataset.sample else "a summary has no rows")
         else:
             landed = run.status == mvn.Status.CONVERGED and run.distance <= 4 * tolerance
             yield Check(claim, landed, _tables.literal_text(run))

@@ -20,6 +20,7 @@ from mvn_jax._files import atomic_write, write_filled
 from mvn_jax._fitting import failures
 from mvn_jax._inference import errors_after
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
+from mvn_jax._tables import counted
 from mvn_jax._verify import examine, with_literal_run
 
 _DEVICE = {"device": "cpu", "precision": "float64"}  # files come in chunks too small to send
@@ -94,14 +95,13 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def summarize(arguments: argparse.Namespace) -> int:
-    if not is_stored_summary(arguments.output):
-        raise ValueError(
-            f"name the output *.npz, so that fit knows it for a summary, not {arguments.output}"
-        )
+    if not arguments.output.lower().endswith(".npz"):
+        raise ValueError(f"a summary is an .npz file: name it *.npz, not {arguments.output}")
     _check_output(arguments.output, arguments.files)
     dataset = inputs.read(arguments, complete_only=True).dataset
     mvn.summarize(dataset).save(arguments.output)
-    note(f"Stored {dataset.used_rows:,} rows of {dataset.width} columns in {arguments.output}.")
+    size = f"{counted(dataset.used_rows, 'row')} of {counted(dataset.width, 'column')}"
+    note(f"Stored {size} in {arguments.output}.")
     return 0
 
 
@@ -122,7 +122,7 @@ def impute(arguments: argparse.Namespace) -> int:
     cells = write_filled(
         path, arguments.output, selection, lambda values: mvn.impute(values, result)
     )
-    note(f"Filled {cells:,} cells and wrote {arguments.output}.")
+    note(f"Filled {counted(cells, 'cell')} and wrote {arguments.output}.")
     return 0
 
 

@@ -129,6 +129,7 @@ class ModelChart:
         )
         cov = jnp.atleast_2d(cov)
         mean = jnp.broadcast_to(mean, cov.shape[:1]) if mean.ndim == 0 else mean
+        mean = mean[:, None] if mean.ndim == len(cov) == 1 < len(mean) else mean  # one column
         return mean, (cov + cov.T) / 2
 
     def gaussian(self, point: Array) -> Point:

@@ -63,7 +63,8 @@ class Model:
         moments = jax.eval_shape(lambda params: self.build(params), init)
         if not isinstance(moments, tuple | list) or len(moments) != 2:
             raise TypeError("build(params) must return the pair (mean, cov)")
-        return np.ndim(moments[0]) == 2
+        mean, cov = moments
+        return np.ndim(mean) == 2 or np.size(mean) > np.size(cov) == 1
 
     def start(self, pilot: Pilot, init: PyTree) -> tuple[Chart, PyTree]:
         """The chart and the first point. `init` is what the caller gave to `fit`, or None."""

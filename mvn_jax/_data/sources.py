@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvn_jax import _storage
 from mvn_jax._core.summary import Summary, column_order
 from mvn_jax._core.weights import check_weights
 from mvn_jax._data.arrays import Names, as_numbers, as_table, check_width, is_frame
@@ -29,6 +30,7 @@ def pieces(data: Any, weights: Any) -> Iterator[Piece]:
     named = weights if isinstance(weights, str) else None
     stream = _unweighted_pieces(data, named)
     if weights is not None and named is None:
+        _check_row_order(data, weights)
         stream = _with_weights(stream, as_weights(weights))
     return _joined(_aligned(stream))
 
@@ -41,18 +43,30 @@ def as_weights(weights: Any) -> Any:
     return weights
 
 
+def _check_row_order(data: Any, weights: Any) -> None:
+    """Weights go by position, which is not what two shuffled pandas indexes suggest."""
+    if hasattr(data, "iloc") and hasattr(weights, "iloc"):
+        ours, theirs = data.index, weights.index
+        if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all():
+            raise ValueError(
+                "the weights have the index of the data in another order. Pass "
+                "weights.loc[data.index] to match by label, or weights.to_numpy() by position"
+            )
+
+
 def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
 def is_stored_summary(path: Any) -> bool:
-    return os.fspath(path).lower().endswith(".npz")
+    """By its content, or by its name: then a damaged one gets the right error."""
+    return os.fspath(path).lower().endswith(".npz") or _storage.holds_summary(path)
 
 
 def table_pieces(table: Table) -> Iterator[Chunk]:
     check_width((None, len(table.columns)))
     yield Chunk(np.empty((0, len(table.columns))), None, table.columns)
-    for chunk in table.chunks(progress=True):
+    for chunk in table.chunks():
         yield Chunk(*chunk, table.columns)
 
 

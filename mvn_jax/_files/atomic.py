@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mvn_jax import _scratch
+
 
 @contextmanager
 def atomic_write(path: str | os.PathLike) -> Iterator[Path]:
@@ -12,7 +14,8 @@ def atomic_write(path: str | os.PathLike) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"{os.fspath(path)} is not a regular file. Name a file to write.")
-    temporary = target.with_name(f".partial-{os.urandom(6).hex()}{Path(path).suffix}")
+    name = f".partial-{os.urandom(6).hex()}{Path(path).suffix}"
+    temporary = _scratch.track(target.with_name(name))
     try:
         temporary.touch(exist_ok=False)  # Unlike mkstemp, this follows the umask.
     except OSError as error:
@@ -23,4 +26,4 @@ def atomic_write(path: str | os.PathLike) -> Iterator[Path]:
             temporary.chmod(target.stat().st_mode)
         temporary.replace(target)
     finally:
-        temporary.unlink(missing_ok=True)
+        _scratch.remove(temporary)

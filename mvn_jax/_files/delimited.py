@@ -22,6 +22,7 @@ from mvn_jax._files.source import CHUNK_BYTES, unique_names
 from mvn_jax._files.text import quoted
 
 _SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 200  # The sample has at least this much of both.
+_LINE_WITH_ODD_QUOTES = re.compile(rb'(?m)^(?:[^"\n]*+"[^"\n]*+")*+[^"\n]*+"')
 
 
 class DelimitedSource(ArrowSource):
@@ -71,9 +72,6 @@ class DelimitedSource(ArrowSource):
         except UnicodeDecodeError:
             problem = "is not UTF-8 text, Parquet or .npy. Save it as CSV in UTF-8."
             raise ValueError(f"{self.label} {problem}") from None
-        except pa.ArrowInvalid:
-            problem = "has a row that never ends. Look for a quote that is not closed."
-            raise ValueError(f"{self.label} {problem}") from None
         except (gzip.BadGzipFile, EOFError, zlib.error):
             raise ValueError(f"{self.label} is damaged or cut short. Copy it again.") from None
 
@@ -119,13 +117,23 @@ class DelimitedSource(ArrowSource):
             ragged.append(row)
             return "skip" if self._is_padding(row.text) else "error"
 
-        piece.decode()  # Fails more clearly than Arrow does on text that is not UTF-8.
+        def near(offset: int) -> str:
+            row = start + 1 + piece.count(b"\n", 0, offset)
+            return f"{self.label}, near row {row}"
+
+        try:
+            piece.decode()  # Fails more clearly than Arrow does.
+        except UnicodeDecodeError as error:
+            problem = "the text is not UTF-8. Save the file as CSV in UTF-8."
+            raise ValueError(f"{near(error.start)}: {problem}") from None
         convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._keys, pa.string()))
         try:
             return self._split(piece, convert, on_ragged)
         except pa.ArrowInvalid:
             if not ragged or self._is_padding(ragged[-1].text):
-                raise
+                opening = _LINE_WITH_ODD_QUOTES.search(piece)
+                problem = "a row never ends. Look for a quote that is not closed."
+                raise ValueError(f"{near(opening.start() if opening else 0)}: {problem}") from None
         row = ragged[-1]
         raise ValueError(
             f"{self.label}, {self.place(start + row.number - len(ragged))}: the table has"
@@ -143,7 +151,10 @@ class DelimitedSource(ArrowSource):
             newlines_in_values=b'"' in piece,
             invalid_row_handler=on_ragged,
         )
-        return pyarrow.csv.read_csv(pa.BufferReader(piece), read, parse, convert)
+        # Arrow's threads may drop their input late. If Python owns it and is exiting, that aborts.
+        copy = pa.allocate_buffer(len(piece))
+        pa.FixedSizeBufferWriter(copy).write(piece)
+        return pyarrow.csv.read_csv(pa.BufferReader(copy), read, parse, convert)
 
     def _is_padding(self, text: str) -> bool:
         return is_filler(text.replace(self.layout.separator, "").strip())

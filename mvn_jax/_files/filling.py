@@ -8,6 +8,7 @@ import numpy as np
 
 from mvn_jax._files.atomic import atomic_write
 from mvn_jax._files.notation import Notation
+from mvn_jax._files.progress import progress_bar
 from mvn_jax._files.selection import Selection, choose_columns, positions
 from mvn_jax._files.source import open_source
 from mvn_jax._files.table import read_chunk
@@ -33,12 +34,12 @@ def write_filled(
             )
     file = open_source(source, Notation.with_codes(selection.missing))
     columns = positions(choose_columns([file], selection)[0], file.names, file.label)
-    count = 0
+    count, size = 0, file.path.stat().st_size
 
-    def filled_blocks() -> Iterator[FilledBlock]:
+    def filled_blocks(show: Callable[[float], object]) -> Iterator[FilledBlock]:
         nonlocal count
         start = 0
-        for block, _ in file.blocks(range(len(file.names)), verbatim=True):
+        for block, share in file.blocks(range(len(file.names)), verbatim=True):
             selected: Any = (
                 block[:, columns] if isinstance(block, np.ndarray) else block.select(columns)
             )
@@ -50,7 +51,8 @@ def write_filled(
             count += int(gaps.sum())
             yield FilledBlock(block, start, values, gaps)
             start += len(block)
+            show(share * size)
 
-    with atomic_write(destination) as temporary:
-        write(temporary, file, columns, filled_blocks())
+    with atomic_write(destination) as temporary, progress_bar("Writing", size) as show:
+        write(temporary, file, columns, filled_blocks(show))
     return count

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mvn_jax import _scratch
 from mvn_jax._files.notation import Notation
 from mvn_jax._files.text import printable, quoted
 
@@ -65,15 +66,16 @@ def open_source(path: str | os.PathLike, notation: Notation) -> Source:
         return _open_by_content(Path(name).absolute(), label, notation)
     # A pipe can be read only once, so keep a copy for as long as the source lives.
     with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as pipe:
-        descriptor, copy = tempfile.mkstemp(prefix="mvn-jax-")
+        descriptor, copy_name = tempfile.mkstemp(prefix="mvn-jax-")
+        copy = _scratch.track(Path(copy_name))
         try:
             with open(descriptor, "wb") as file:
                 shutil.copyfileobj(pipe, file)
-            source = _open_by_content(Path(copy), label, notation)
+            source = _open_by_content(copy, label, notation)
         except BaseException:
-            os.unlink(copy)
+            _scratch.remove(copy)
             raise
-    weakref.finalize(source, os.unlink, copy)
+    weakref.finalize(source, _scratch.remove, copy)
     return source
 
 

@@ -1,17 +1,19 @@
 """One or many files as a single stream of checked numbers."""
 
+import functools
 import os
-import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mvn_jax._files.notation import Notation
+from mvn_jax._files.progress import progress_bar
 from mvn_jax._files.selection import Selection, choose_columns, positions
 from mvn_jax._files.source import Source, open_source
+
+Item = TypeVar("Item")
 
 
 class Chunk(NamedTuple):
@@ -41,26 +43,22 @@ class Table:
                 ) from None
             self._parts.append((source, columns))
 
-    def chunks(self, progress: bool = False) -> Iterator[Chunk]:
-        """Read the rows in order, from the start. `progress` shows a bar on a terminal."""
+    def chunks(self) -> Iterator[Chunk]:
+        """The rows in order. Reading, converting and the caller's work all overlap."""
+        return _ahead(read_chunk(*block, self._weighted) for block in _ahead(self._blocks()))
 
-        def converted() -> Generator[Chunk, None, None]:
-            with closing(_ahead(self._blocks(progress))) as blocks:
-                for source, block, columns, start in blocks:
-                    yield read_chunk(source, block, columns, start, self._weighted)
-
-        return _ahead(converted())  # Reading, converting and the caller's work all overlap.
-
-    def _blocks(self, progress: bool) -> Generator[tuple[Source, Any, list[int], int], None, None]:
+    def _blocks(self) -> Iterator[tuple[Source, Any, list[int], int]]:
         sizes = [source.path.stat().st_size for source, _ in self._parts]
-        with _progress_bar(sum(sizes), progress and sys.stderr.isatty()) as advance:
+        with progress_bar("Reading", sum(sizes)) as show:
+            earlier = 0
             for (source, columns), size in zip(self._parts, sizes, strict=True):
-                start, done = 0, 0.0
+                start = 0
                 for block, share in source.blocks(columns):
                     if len(block):
                         yield source, block, columns, start
-                    advance(size * (share - done))
-                    start, done = start + len(block), share
+                    show(earlier + share * size)
+                    start += len(block)
+                earlier += size
 
 
 def open_table(paths: Sequence[str | os.PathLike], selection: Selection = Selection()) -> Table:  # noqa: B008
@@ -93,23 +91,11 @@ def read_chunk(source: Source, block: Any, columns: list[int], start: int, weigh
     return Chunk(values, weights)
 
 
-def _ahead(items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+def _ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, with the next one made by a thread in the meantime."""
-    with closing(items), ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, items, None)
+    with ThreadPoolExecutor(1) as pool:
+        step = functools.partial(next, items, None)
+        coming = pool.submit(step)
         while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
+            coming = pool.submit(step)
             yield item
-
-
-@contextmanager
-def _progress_bar(total_bytes: int, shown: bool) -> Iterator[Callable[[float], object]]:
-    if not shown:
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(
-        desc="Reading", total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False
-    ) as bar:
-        yield lambda size: bar.update(int(size))

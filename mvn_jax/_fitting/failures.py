@@ -122,6 +122,11 @@ def loop_error(fit: Fit) -> ValueError:
         Status.PRECISION_LIMIT: _precision_limit(scale_tril.dtype),
     }
     if status == Status.NON_FINITE and np.isnan(norm):
+        if fit.mean.ndim == 2 and len(bad := np.argwhere(~np.isfinite(fit.mean))):
+            return ConvergenceError(
+                f"non-finite mean at the start, first at row index {bad[0, 0]}. If a covariate "
+                "is missing there, leave the row out"
+            )
         return ConvergenceError(
             "non-finite likelihood or gradient at the start. Start from finite values at which "
             "the covariance is positive definite"

@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import os
+import signal
+import subprocess
 import sys
 
 import jax
@@ -9,10 +12,10 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample
-from mvn_jax._cli import inputs, main
+from mvn_jax._cli import main
 from mvn_jax._core import distances
 from mvn_jax._data import reader
-from tests.support import assert_close, expected, python, shared_path
+from tests.support import ROOT, assert_close, expected, python, shared_path
 
 FRAME = pd.DataFrame(sample(80, 4), columns=list("abcd"))
 
@@ -161,13 +164,25 @@ def test_a_missing_extra_says_what_to_install(run, monkeypatch):
     assert status == 2 and '".[plot]"' in err
 
 
-def test_ctrl_c_stops_cleanly(run, monkeypatch, tmp_path):
-    def interrupted(table):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(inputs, "table_pieces", interrupted)
-    assert run("summarize", "rows.csv", "-o", "part.npz")[0] == 130
-    assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
+def test_ctrl_c_stops_cleanly(tmp_path, request):
+    # A child inherits an ignored SIGINT, which is what a test run in the background has.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    command = [sys.executable, "-m", "mvn_jax", "summarize", "-", "-o", tmp_path / "part.npz"]
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        process.stdin.write(b"1,2\n" * 2**20)  # more than a pipe holds, so it is being copied
+        assert len(list(tmp_path.iterdir())) == 1
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1] == b"mvn-jax: interrupted\n"
+    assert process.returncode == 130
+    assert not list(tmp_path.iterdir())
 
 
 def test_standard_input_in_a_fresh_process():

@@ -87,3 +87,10 @@ def test_a_stream_with_few_patterns_takes_bounded_memory():
     state.read((with_gaps(ROWS, 0.2, seed) for seed in range(30)), None)
     assert state.used_rows > 80_000
     assert sum(len(chunk.values) for chunk in state.kept) < 2500
+
+
+def test_weights_in_another_order_than_the_frame_are_refused():
+    frame, weights = pd.DataFrame({"x": [0.0, 4.0, 8.0]}), pd.Series([1, 1, 0])
+    with pytest.raises(ValueError, match="another order"):
+        mvn.closed_form(frame[::-1], weights=weights)
+    assert mvn.closed_form(frame[::-1], weights=weights[::-1]).mean.tolist() == [2.0]

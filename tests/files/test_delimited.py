@@ -147,7 +147,8 @@ def test_errors_name_file_cause_and_place(tmp_path, content, message):
         (b"1;oops;z", r"row 200001 \(line 200002\), column 'b'"),
         (b"1;2", r"row 200001 \(line 200002\)"),
         (b'1;2;"z\n3;4;z', "row 200001 .* Close its quote"),
-        (b"1;\xe9;z", "UTF-8"),
+        (b"1;\xe9;z", "row 200001: .*UTF-8"),
+        pytest.param(b'1;"2;z' + b"\n3;4;z" * 500_000, "row 200001.*quote", id="stray quote"),
     ],
 )
 def test_a_late_row_is_read_as_carefully_as_the_first(tmp_path, monkeypatch, last, outcome):
@@ -159,6 +160,11 @@ def test_a_late_row_is_read_as_carefully_as_the_first(tmp_path, monkeypatch, las
     else:
         values = read(path)[1]
         assert len(values) == 200_001 and values[-1].tolist() == outcome
+
+
+def test_a_last_piece_of_blank_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr("mvn_jax._files.delimited.CHUNK_BYTES", 6)
+    assert read(save(tmp_path, "a,b\n1,2\n3,4\n\n\n"))[1].tolist() == [[1, 2], [3, 4]]
 
 
 def test_digits_survive_exactly(tmp_path):

@@ -126,7 +126,7 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, terminal):
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr("tqdm.tqdm", lambda **options: tqdm(**options | {"delay": 0}))
-    list(open_table([save(tmp_path, ABC)]).chunks(progress=True))
+    list(open_table([save(tmp_path, ABC)]).chunks())
     assert ("Reading" in screen.getvalue()) == terminal
 
 
