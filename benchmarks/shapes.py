@@ -232,7 +232,7 @@ def main(argv: list[str] | None = None) -> None:
         for n, d in sizes:
             for name, call, theirs in cases(n, d):
                 if options.only in name:
-                    result = race(call, theirs, 2e-3, budget=0 if options.smoke else 0.12)
+                    result = race(call, theirs, 2e-3, budget=0 if options.smoke else 0.2)
                     print_row([name, f"{n:,}", d, *result.cells()])
 
 

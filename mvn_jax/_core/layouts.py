@@ -32,6 +32,9 @@ class Layout:
 
     def whiten(self, residual: Callable[[slice], Array], whitener: Array) -> list[Array]:
         """The tiles of z, given a function from a range of columns to those of r."""
+        if len(whitener) <= NARROW:  # this fuses with what follows, into one read of the rows
+            terms = (residual(slice(j, j + 1)) * whitener[j] for j in range(self.d))
+            return [functools.reduce(jnp.add, terms)]
         return [residual(slice(tile.stop)) @ whitener[: tile.stop, tile] for tile in self.tiles]
 
     def unwhiten(self, z: Array, whitener: Array) -> Array:
@@ -59,13 +62,6 @@ class AcceleratorLayout(Layout):
         self.block_rows = 256 * math.ceil(min(max(n * d / 64, 2**21), 2**26) / (256 * d))
         if d < 512:  # smaller tiles would be limited by memory traffic, not by arithmetic
             self.tiles = [slice(0, d)]
-
-    def whiten(self, residual: Callable[[slice], Array], whitener: Array) -> list[Array]:
-        if self.d > NARROW:
-            return super().whiten(residual, whitener)
-        # Elementwise operations fuse with the reduction, into one read of the rows.
-        terms = (residual(slice(j, j + 1)) * whitener[j] for j in range(self.d))
-        return [functools.reduce(jnp.add, terms)]
 
     def product(self, left: Array, right: Array) -> Array:
         if self.d <= NARROW:
