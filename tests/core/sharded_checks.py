@@ -14,7 +14,7 @@ from benchmarks.data import sample, with_gaps
 from mvn_jax import reference
 from tests.support import assert_close
 
-N, D = 8 * 8_009, 33
+N, D = 8 * 9_001, 33  # a shard has more rows than a collective may carry numbers
 COLLECTIVES = (
     r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\("
 )
@@ -27,8 +27,8 @@ def check(mesh, axis):
     wanted_cov = np.cov(rows.T, bias=True)
     literal = jax.value_and_grad(reference.log_likelihood, (1, 2))
 
-    def masked(x):
-        return mvn.logpdf(x, mean[:3], cov[:3, :3], mask=x > 0)
+    def masked(x):  # above 16 columns, unsharded batches of factors go through a loop
+        return mvn.logpdf(x, mean[:17], cov[:17, :17], mask=x > 0)
 
     cases = [
         (
@@ -48,8 +48,8 @@ def check(mesh, axis):
             jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov),
         ),
         (
-            lambda x, w: masked(x[:, :3]),
-            masked(rows[:, :3]),
+            lambda x, w: masked(x[:, :17]),
+            masked(rows[:, :17]),
         ),
         (
             lambda x, w: mvn.closed_form(x, weights=w).cov,
