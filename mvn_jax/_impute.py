@@ -8,6 +8,7 @@ import numpy as np
 from mvn_jax._core.gaussian import Gaussian
 from mvn_jax._core.linalg import invert_lower, row_norms, times_transpose
 from mvn_jax._data.arrays import as_table, column_label, is_frame, like
+from mvn_jax._data.patterns import count_by_row
 from mvn_jax._data.placement import to_host
 from mvn_jax._data.sources import is_path
 from mvn_jax._results import Fit
@@ -69,7 +70,7 @@ def _fill(
     d, units = len(scale_tril), row_norms(scale_tril)
     precision = times_transpose(invert_lower(scale_tril / units[:, None]).T)
     gaps, means = np.isnan(values), np.broadcast_to(mean, values.shape)
-    counts = np.count_nonzero(gaps, axis=1)
+    counts = count_by_row(gaps)
     spread = np.zeros(values.shape)
     for count in (np.flatnonzero(np.bincount(counts)[1:]) + 1).tolist():
         members = np.flatnonzero(counts == count)

@@ -115,12 +115,13 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
 
 
 def _file_pieces(paths: Sequence[Any], weights_column: str | None) -> Iterator[Piece]:
-    tables = [path for path in paths if not is_stored_summary(path)]
+    stored = [path for path in paths if is_stored_summary(path)]
+    tables = [path for path in paths if path not in stored]
     first: Any = None
     if tables:
         first = open_table(tables, Selection(weights=weights_column))
         yield from table_pieces(first)
-    for path in filter(is_stored_summary, paths):
+    for path in stored:
         summary = Summary.load(path)
         first = first or summary
         yield from _unweighted_pieces(matched(summary, first, path), weights_column)

@@ -12,9 +12,7 @@ from mvn_jax._core.model import CUSTOM, Model
 from mvn_jax._core.status import Status
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._fitting.problem import Problem
-from mvn_jax._fitting.search import (
-    Settings,
-)
+from mvn_jax._fitting.search import Settings
 from mvn_jax._results import Fit, Maximum
 
 _SAME_MAXIMUM = 1e-3  # in local coordinates
