@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from mvn_jax._core.gaussian import Gaussian
-from mvn_jax._core.linalg import Array, is_traced, namespace, times_transpose
-from mvn_jax._core.status import Status
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.placement import send_home
 from mvn_jax._data.prepare import prepare
 from mvn_jax._fitting.failures import summary_error
+from mvn_jax._kernels.linalg import Array, is_traced, namespace, times_transpose
+from mvn_jax._status import Status
 
 
 def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary:

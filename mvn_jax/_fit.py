@@ -8,9 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from mvn_jax._core.linalg import is_traced
 from mvn_jax._core.model import Model, Unstructured
-from mvn_jax._core.status import Status
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, send_home
 from mvn_jax._data.prepare import prepare
@@ -25,7 +23,9 @@ from mvn_jax._fitting.search import (
     search,
 )
 from mvn_jax._fitting.traced import traced_fit
+from mvn_jax._kernels.linalg import is_traced
 from mvn_jax._results import Fit
+from mvn_jax._status import Status
 
 
 def fit(

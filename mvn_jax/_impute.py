@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from mvn_jax._core.gaussian import Gaussian
-from mvn_jax._core.linalg import invert_lower, row_norms, times_transpose
 from mvn_jax._data.arrays import as_table, column_label, is_frame, like
 from mvn_jax._data.patterns import count_by_row
 from mvn_jax._data.placement import to_host
 from mvn_jax._data.sources import is_path
+from mvn_jax._kernels.linalg import invert_lower, row_norms, times_transpose
 from mvn_jax._results import Fit
 
 _BLOCK_VALUES = 2**20

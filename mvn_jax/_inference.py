@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mvn_jax._core import curvature
-from mvn_jax._core.linalg import Array, PyTree, cholesky, invert_lower
 from mvn_jax._core.spectrum import dense_hessian
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, send_home, to_host
 from mvn_jax._fitting.problem import product_with
+from mvn_jax._kernels.linalg import Array, PyTree, cholesky, invert_lower
 from mvn_jax._results import Fit, Verdict
 from mvn_jax._verify import Examination, examine, prepare_for
 

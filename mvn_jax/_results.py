@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvn_jax import _tables
 from mvn_jax._core.gaussian import correlation
-from mvn_jax._core.linalg import Array, PyTree, is_traced, namespace
 from mvn_jax._core.loop import History
-from mvn_jax._core.status import Status
+from mvn_jax._display import tables
+from mvn_jax._kernels.linalg import Array, PyTree, is_traced, namespace
+from mvn_jax._status import Status
 
 
 def _static(default: Any) -> Any:
@@ -76,7 +76,7 @@ class Fit:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status):
             return f"Fit(model={self.model!r}, mean={self.mean!r}, status={self.status!r}, ...)"
-        return _tables.fit_text(self)
+        return tables.fit_text(self)
 
 
 class Verdict(enum.StrEnum):
@@ -119,4 +119,4 @@ class Report:
     zero_variances: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return _tables.report_text(self)
+        return tables.report_text(self)

@@ -7,26 +7,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvn_jax import _tables
-from mvn_jax._core import curvature, rounding
+from mvn_jax._core import curvature
 from mvn_jax._core.charts import CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point, separation
-from mvn_jax._core.linalg import is_traced, probes, row_norms
 from mvn_jax._core.model import CUSTOM, Unstructured
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.spectrum import UNKNOWN
-from mvn_jax._core.status import NoMaximumError, Status
 from mvn_jax._core.summary import column_order
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, to_host
 from mvn_jax._data.prepare import prepare
+from mvn_jax._display import tables
 from mvn_jax._fit import fit
 from mvn_jax._fitting import failures
 from mvn_jax._fitting.approach import guided
 from mvn_jax._fitting.problem import flatness, hessian_spectrum, pose
 from mvn_jax._fitting.search import locate
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import is_traced, probes, row_norms
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
 from mvn_jax._results import Fit, LiteralRun, Report, Verdict
+from mvn_jax._status import NoMaximumError, Status
 
 _STATIONARY = 1e-7
 _LOOSEST_OWN_TOLERANCE = 1e-5  # a converged fit is held to its own `tol`, up to this
@@ -171,5 +172,5 @@ def _involved(
     moves = np.concatenate(
         [np.ravel((part > 1e-4 * whole) & (whole > 1e-12 * whole.max())) for part, whole in pairs]
     )
-    names = _tables.parameter_names(along, columns)
+    names = tables.parameter_names(along, columns)
     return tuple(names[index] for index in np.flatnonzero(moves))

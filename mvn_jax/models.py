@@ -13,7 +13,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._core.charts import Chart
-from mvn_jax._core.linalg import (
+from mvn_jax._core.model import Model, Pilot, Unstructured, chart_of, fixed_mean, starting_gaussian
+from mvn_jax._kernels.linalg import (
     Arguments,
     Array,
     PyTree,
@@ -23,7 +24,6 @@ from mvn_jax._core.linalg import (
     row_norms,
     times_transpose,
 )
-from mvn_jax._core.model import Model, Pilot, Unstructured, chart_of, fixed_mean, starting_gaussian
 
 __all__ = [
     "ar1",

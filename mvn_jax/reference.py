@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvn_jax._core.linalg import full_precision  # no TF32 or bfloat16 on accelerators
+from mvn_jax._kernels.linalg import full_precision  # no TF32 or bfloat16 on accelerators
 
 
 @full_precision

@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax._core.linalg import invert_lower, times_transpose
 from mvn_jax._data.placement import host_float64
 from mvn_jax._extras import require
+from mvn_jax._kernels.linalg import invert_lower, times_transpose
 
 require("sklearn", "sklearn")
 

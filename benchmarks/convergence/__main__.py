@@ -14,7 +14,7 @@ from benchmarks.convergence import baseline, grid, methods, report, scaling
 from mvn_jax._cli.arguments import names
 from mvn_jax._cli.commands import to_json
 from mvn_jax._extras import require
-from mvn_jax._files import Selection, open_table
+from mvn_jax._io import Selection, open_table
 
 
 class Plan(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.convergence.grid import DTYPES, STARTS, Run
-from mvn_jax._plots import new_figure, plain
+from mvn_jax._display.plots import new_figure, plain
 
 
 def grouped(runs: Sequence[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:

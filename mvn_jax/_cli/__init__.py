@@ -7,8 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from mvn_jax import _scratch
 from mvn_jax._cli.arguments import parser
+from mvn_jax._io import scratch
 
 NO_MAXIMUM, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -28,7 +28,7 @@ def _stop(*_: object) -> None:
     """Not by KeyboardInterrupt: imports and JAX's callback for garbage collection swallow that."""
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _scratch.remove_all()
+        scratch.remove_all()
         os.write(2, b"\n" * os.isatty(2) + b"mvn-jax: interrupted\n")
     finally:
         os._exit(INTERRUPTED)
@@ -45,7 +45,7 @@ def _run(arguments: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, OSError, ImportError, MemoryError) as error:
-        from mvn_jax._core.status import ConvergenceError, NoMaximumError
+        from mvn_jax._status import ConvergenceError, NoMaximumError
 
         message = str(error) or "out of memory"
         if isinstance(error, OSError) and error.filename:

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax import _tables, reference
-from mvn_jax._core import rounding
+from mvn_jax import reference
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import row_norms, solve_lower
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.patterns import arrange, stand_in_rows
 from mvn_jax._data.sources import Chunk, weights_of
+from mvn_jax._display import tables
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import row_norms, solve_lower
 from mvn_jax._results import Fit, Report
 
 _EXACT = 1e-10  # relative, for formulas at well-conditioned points
@@ -107,7 +108,7 @@ def _fit_checks(dataset: Dataset, fit: Fit, report: Report) -> Iterator[Check]:
             yield Check(claim, None, singular if dataset.sample else "a summary has no rows")
         else:
             landed = run.status == mvn.Status.CONVERGED and run.distance <= 4 * tolerance
-            yield Check(claim, landed, _tables.literal_text(run))
+            yield Check(claim, landed, tables.literal_text(run))
     elif dataset.sample is not None:
         yield _observed_likelihood(dataset.sample, fit)
     yield _at_most("the gradient vanishes there", report.gradient_norm, tolerance)

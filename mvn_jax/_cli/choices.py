@@ -10,7 +10,7 @@ import optax
 
 import mvn_jax as mvn
 from mvn_jax._cli.arguments import names
-from mvn_jax._files.selection import positions
+from mvn_jax._io.selection import positions
 
 # Adam's larger `eps` keeps its steps shrinking with the gradient; see docs/optimizers.md.
 _SETTINGS: dict[str, dict[str, Any]] = {

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax import _tables
 from mvn_jax._cli import checks, choices, inputs
 from mvn_jax._cli.inputs import Input, note
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64
 from mvn_jax._data.sources import is_stored_summary
+from mvn_jax._display import tables
+from mvn_jax._display.tables import counted
 from mvn_jax._extras import require
-from mvn_jax._files import atomic_write, write_filled
 from mvn_jax._fitting import failures
 from mvn_jax._inference import errors_after
+from mvn_jax._io import atomic_write, write_filled
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
-from mvn_jax._tables import counted
 from mvn_jax._verify import examine, with_literal_run
 
 _DEVICE = {"device": "cpu", "precision": "float64"}  # files come in chunks too small to send
@@ -53,7 +53,7 @@ def fit(arguments: argparse.Namespace) -> int:
             if profile is None
             else {"count": profile.count, "minimum": profile.minimum, "maximum": profile.maximum}
         )
-        print(_tables.fit_text(result, seen, errors), report, sep="\n\n")
+        print(tables.fit_text(result, seen, errors), report, sep="\n\n")
     return 0 if result.converged and report.verdict.is_maximum else 1
 
 
@@ -87,10 +87,10 @@ def verify(arguments: argparse.Namespace) -> int:
         )
     else:
         words = {True: "pass", False: "FAIL", None: "skip"}
-        lines = _tables.table(
+        lines = tables.table(
             ([words[check.passed], check.claim, check.evidence] for check in claims), left=3
         )
-        print(result, lines, *_tables.report_notes(report), f"verdict: {verdict}", sep="\n\n")
+        print(result, lines, *tables.report_notes(report), f"verdict: {verdict}", sep="\n\n")
     return 0 if passed else 1
 
 
@@ -134,9 +134,7 @@ def _optimizer(arguments: argparse.Namespace) -> Any:
 
 def _fit(dataset: Dataset, arguments: argparse.Namespace, optimizer: Any) -> mvn.Fit:
     """Raises if there is no maximum; a fit that only fell short is returned, to be shown."""
-    model = choices.make_model(
-        arguments.model, _tables.column_names(dataset.columns, dataset.width)
-    )
+    model = choices.make_model(arguments.model, tables.column_names(dataset.columns, dataset.width))
     note(f"Computing on the {_DEVICE['device'].upper()} in {_DEVICE['precision']}.")
     if (error := failures.obstacle(dataset, model)[1]) is not None:
         raise error
@@ -174,7 +172,7 @@ def _plot(
     arguments: argparse.Namespace, dataset: Dataset, result: mvn.Fit, report: mvn.Report
 ) -> None:
     if arguments.plot:
-        from mvn_jax._plots import plot_verification
+        from mvn_jax._display.plots import plot_verification
 
         figure = plot_verification(result, report, dataset.sample and dataset.sample.values)
         with atomic_write(arguments.plot) as scratch:
@@ -191,7 +189,7 @@ def _facts(source: Input, result: mvn.Fit, report: mvn.Report) -> dict[str, Any]
         "flat_parameters zero_variances"
     )
     facts = {
-        "columns": _tables.column_names(result.columns, len(result.cov)),
+        "columns": tables.column_names(result.columns, len(result.cov)),
         "left_out": source.left_out,
     }
     facts |= {name: getattr(result, name) for name in of_fit.split()}

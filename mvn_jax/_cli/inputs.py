@@ -13,10 +13,10 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.prepare import prepare
 from mvn_jax._data.sources import Chunk, Piece, is_stored_summary, matched, table_pieces
-from mvn_jax._files import ColumnProfile, Selection, open_table
-from mvn_jax._files.selection import positions
-from mvn_jax._files.text import printable, quoted
-from mvn_jax._tables import column_names
+from mvn_jax._display.tables import column_names
+from mvn_jax._io import ColumnProfile, Selection, open_table
+from mvn_jax._io.selection import positions
+from mvn_jax._io.text import printable, quoted
 
 
 class Input(NamedTuple):

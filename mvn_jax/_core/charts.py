@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._core import rounding
 from mvn_jax._core.gaussian import Point, to_scale_tril
-from mvn_jax._core.linalg import (
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import (
     Array,
     PyTree,
     cholesky,

@@ -9,9 +9,9 @@ import numpy as np
 
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import Array, PyTree, cholesky, full_precision, times_transpose
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.summary import Summary
+from mvn_jax._kernels.linalg import Array, PyTree, cholesky, full_precision, times_transpose
 
 
 @jax.jit

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mvn_jax._core.blocks import PerRow, map_shards
-from mvn_jax._core.distances import distances, total_distance
 from mvn_jax._core.formula import log_density, log_det_cov
-from mvn_jax._core.kernels import unrolled_norms, without_void_rows
-from mvn_jax._core.linalg import (
+from mvn_jax._core.summary import Summary
+from mvn_jax._kernels.blocks import PerRow, map_shards
+from mvn_jax._kernels.distances import distances, total_distance
+from mvn_jax._kernels.linalg import (
     NARROW,
     PyTree,
     cholesky,
@@ -22,8 +22,8 @@ from mvn_jax._core.linalg import (
     solve_lower,
     times_transpose,
 )
-from mvn_jax._core.summary import Summary
-from mvn_jax._core.weights import check_weights, nan_if_invalid
+from mvn_jax._kernels.passes import unrolled_norms, without_void_rows
+from mvn_jax._kernels.weights import check_weights, nan_if_invalid
 
 
 def logpdf(

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from mvn_jax._core.linalg import Array, diagonal
+from mvn_jax._kernels.linalg import Array, diagonal
 
 
 def log_density(cells: Array, log_det: Array, distance: Array) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._core.linalg import (
+from mvn_jax._kernels.linalg import (
     Array,
     cholesky,
     diagonal,

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._core.distances import whitened_change
 from mvn_jax._core.formula import log_density, log_det_cov
-from mvn_jax._core.linalg import Array, full_precision, invert_lower
+from mvn_jax._kernels.distances import whitened_change
+from mvn_jax._kernels.linalg import Array, full_precision, invert_lower
 
 
 @jax.tree_util.register_dataclass

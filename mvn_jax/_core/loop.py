@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from mvn_jax._core import rounding
 from mvn_jax._core.charts import ModelChart
-from mvn_jax._core.linalg import Array, PyTree, full_precision
 from mvn_jax._core.objective import Objective, Position
-from mvn_jax._core.status import Status
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import Array, PyTree, full_precision
+from mvn_jax._status import Status
 
 _RUNNING = -1
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover

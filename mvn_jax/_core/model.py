@@ -8,8 +8,8 @@ import numpy as np
 
 from mvn_jax._core.charts import Chart, CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point
-from mvn_jax._core.linalg import Array, PyTree, is_traced, namespace, row_norms
 from mvn_jax._core.snapshot import Snapshot
+from mvn_jax._kernels.linalg import Array, PyTree, is_traced, namespace, row_norms
 
 CUSTOM = "custom"  # the name of every model that is not built in
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from mvn_jax._core import rounding
 from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import Array, PyTree, full_precision, row_norms
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import Array, PyTree, full_precision, row_norms
 
 
 class Evidence(Protocol):

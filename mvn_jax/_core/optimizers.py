@@ -8,10 +8,10 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from mvn_jax._core import rounding
 from mvn_jax._core.charts import CholeskyChart, Step
 from mvn_jax._core.gaussian import Point, from_scale_tril, to_scale_tril
-from mvn_jax._core.linalg import PyTree, cholesky, full_precision
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import PyTree, cholesky, full_precision
 
 
 def natural_gradient() -> optax.GradientTransformation:

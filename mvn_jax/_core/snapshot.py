@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._core.linalg import PyTree, full_precision
+from mvn_jax._kernels.linalg import PyTree, full_precision
 
 
 class Snapshot:

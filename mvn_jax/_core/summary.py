@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax import _storage
-from mvn_jax._core import rounding
 from mvn_jax._core.formula import log_density, log_det_cov
 from mvn_jax._core.gaussian import mean_and_matrix
-from mvn_jax._core.linalg import (
+from mvn_jax._io import storage
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import (
     Array,
     cholesky,
     diagonal,
@@ -24,7 +24,7 @@ from mvn_jax._core.linalg import (
     times_transpose,
     triangular_root,
 )
-from mvn_jax._core.status import Status
+from mvn_jax._status import Status
 
 
 @jax.tree_util.register_dataclass
@@ -148,14 +148,14 @@ class Summary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file, atomically."""
-        _storage.save(
+        storage.save(
             path, {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote, as float64 NumPy arrays."""
-        return cls(**_storage.load(path))
+        return cls(**storage.load(path))
 
 
 def column_order(

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._core.linalg import Array, is_traced, triangular_root
 from mvn_jax._core.model import Pilot
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.arrays import Names
 from mvn_jax._data.patterns import count_by_row, pattern_keys
 from mvn_jax._data.placement import Home
 from mvn_jax._data.sources import Chunk, split, weights_of
+from mvn_jax._kernels.linalg import Array, is_traced, triangular_root
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._core.linalg import is_traced
-from mvn_jax._core.reduce import summarize_rows
 from mvn_jax._core.summary import Summary
 from mvn_jax._data import hosts
 from mvn_jax._data.arrays import as_table
 from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.placement import Home, to_host
 from mvn_jax._data.reader import NO_ROWS, Reader, sample_rows, usable_rows
 from mvn_jax._data.sources import Chunk, as_weights
+from mvn_jax._kernels.blas import summarize_array
+from mvn_jax._kernels.linalg import is_traced
+from mvn_jax._kernels.reduce import summarize_rows
 
 _BLAS_COLUMNS = 48
 

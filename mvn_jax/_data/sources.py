@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mvn_jax import _storage
 from mvn_jax._core.summary import Summary, column_order
-from mvn_jax._core.weights import check_weights
 from mvn_jax._data.arrays import Names, as_numbers, as_table, check_width, is_frame
-from mvn_jax._files import Selection, Table, open_table
+from mvn_jax._io import Selection, Table, open_table, storage
+from mvn_jax._kernels.weights import check_weights
 
 CHUNK_VALUES = 2**20
 
@@ -60,7 +59,7 @@ def is_path(data: Any) -> bool:
 
 def is_stored_summary(path: Any) -> bool:
     """By its content, or by its name: then a damaged one gets the right error."""
-    return os.fspath(path).lower().endswith(".npz") or _storage.holds_summary(path)
+    return os.fspath(path).lower().endswith(".npz") or storage.holds_summary(path)
 
 
 def table_pieces(table: Table) -> Iterator[Chunk]:

@@ -3,17 +3,17 @@
 import jax
 import numpy as np
 
-from mvn_jax import _tables
 from mvn_jax._core.charts import CholeskyChart
 from mvn_jax._core.gaussian import Point, separation
-from mvn_jax._core.linalg import is_traced
 from mvn_jax._core.loop import Outcome
 from mvn_jax._core.model import CUSTOM, Model
-from mvn_jax._core.status import Status
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._display import tables
 from mvn_jax._fitting.problem import Problem
 from mvn_jax._fitting.search import Settings
+from mvn_jax._kernels.linalg import is_traced
 from mvn_jax._results import Fit, Maximum
+from mvn_jax._status import Status
 
 _SAME_MAXIMUM = 1e-3  # in local coordinates
 
@@ -73,9 +73,9 @@ def zero_variances(result: Fit, at_boundary: np.ndarray | None) -> tuple[str, ..
     if at_boundary is None:
         return ()
     if result.model == CUSTOM:
-        names = _tables.parameter_names(result.params)
+        names = tables.parameter_names(result.params)
     elif "unique_variances" in result.params:
-        names = _tables.column_names(result.columns, len(result.cov))
+        names = tables.column_names(result.columns, len(result.cov))
         at_boundary = result.params["unique_variances"] < 1e-10 * np.diag(result.cov)
     else:
         return ()

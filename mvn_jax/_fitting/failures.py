@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from mvn_jax._core import rounding
-from mvn_jax._core.linalg import row_norms
 from mvn_jax._core.model import Model, Unstructured, fixed_mean
-from mvn_jax._core.status import ConvergenceError, NoMaximumError, Status
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.arrays import Names, column_list
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import to_host
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import row_norms
 from mvn_jax._results import Fit
+from mvn_jax._status import ConvergenceError, NoMaximumError, Status
 
 
 def obstacle(dataset: Dataset, model: Model) -> tuple[Status, ValueError | None]:

@@ -11,10 +11,10 @@ from mvn_jax._core import curvature, spectrum
 from mvn_jax._core.charts import Chart, CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import Array, PyTree, namespace
 from mvn_jax._core.objective import Evidence, Objective, Position
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.patterns import arrange
+from mvn_jax._kernels.linalg import Array, PyTree, namespace
 
 DENSE_PARAMETERS = 1000
 _DENSE_WORK = 3e9  # parameters x rows x d^2, where each product is a pass over the rows

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mvn_jax._core import curvature, rounding
+from mvn_jax._core import curvature
 from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.incomplete import Rows
-from mvn_jax._core.linalg import PyTree, row_norms
 from mvn_jax._core.loop import History, Outcome, Stepper, climb
 from mvn_jax._core.objective import Objective, Position, move
 from mvn_jax._core.optimizers import anderson, natural_gradient, scoring_then_lbfgs
 from mvn_jax._core.spectrum import lanczos_spectrum
-from mvn_jax._core.status import Status
 from mvn_jax._fitting.problem import flatness, hessian_spectrum
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import PyTree, row_norms
+from mvn_jax._status import Status
 
 DEFAULT_MAX_STEPS = 10_000
 _MAX_ESCAPES = 10

@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mvn_jax._core.linalg import PyTree, full_precision
 from mvn_jax._core.model import Model, Unstructured
-from mvn_jax._core.status import Status
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._fitting.assembly import assemble
@@ -19,7 +17,9 @@ from mvn_jax._fitting.search import (
     reject_saddle,
     run,
 )
+from mvn_jax._kernels.linalg import PyTree, full_precision
 from mvn_jax._results import Fit
+from mvn_jax._status import Status
 
 
 def traced_fit(dataset: Dataset, model: Model, init: Any, settings: Settings) -> Fit:

@@ -13,8 +13,8 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample
 from mvn_jax._cli import main
-from mvn_jax._core import distances
 from mvn_jax._data import reader
+from mvn_jax._kernels import distances
 from tests.support import ROOT, assert_close, expected, python, shared_path
 
 FRAME = pd.DataFrame(sample(80, 4), columns=list("abcd"))

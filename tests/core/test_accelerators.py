@@ -11,8 +11,7 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample
 from mvn_jax import reference
-from mvn_jax._core import kernels, layouts
-from mvn_jax._data import moments
+from mvn_jax._kernels import blas, layouts, passes
 from tests.support import assert_close
 
 
@@ -68,7 +67,7 @@ def test_lowers_with_every_product_at_full_precision(name, platform, d):
 @pytest.fixture
 def accelerator_layout(monkeypatch):
     jax.clear_caches()
-    monkeypatch.setattr(kernels, "Layout", layouts.AcceleratorLayout)
+    monkeypatch.setattr(passes, "Layout", layouts.AcceleratorLayout)
     yield
     jax.clear_caches()
 
@@ -94,7 +93,7 @@ def test_the_accelerator_algorithm_gives_the_right_numbers(n, d):
 
 
 def test_host_rows_sent_to_the_device_come_back_as_float64(monkeypatch):
-    monkeypatch.setattr(moments, "worth_sending_to_accelerator", lambda n, d: True)
+    monkeypatch.setattr(blas, "worth_sending_to_accelerator", lambda n, d: True)
     rows = sample(300, 4)
     cov = mvn.closed_form(rows).cov
     assert type(cov) is np.ndarray

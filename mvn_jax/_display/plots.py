@@ -1,0 +1,133 @@
+"""Pictures of fits. They need the `plot` extra, and no display."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mvn_jax._core.loop import History
+from mvn_jax._display.tables import column_names
+from mvn_jax._extras import require
+from mvn_jax._io.text import printable
+from mvn_jax._results import Fit, Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_POINTS = 3000
+
+
+def plot_convergence(fits: Mapping[str, Fit]) -> "Figure":
+    """Draw fits of the same data, made with `history=True`, step by step.
+
+    One panel has the log-likelihood's distance to the best value of any of them, and the other
+    the gradient norm. Save the matplotlib figure with `.savefig(path)`.
+    """
+    if not fits:
+        raise ValueError("there is nothing to plot: give a dict from labels to fits")
+    histories = {}
+    for label, fit in fits.items():
+        if fit.history is None:
+            raise ValueError(f"the fit {label!r} has no history: call fit(..., history=True)")
+        histories[str(label) if fit.converged else f"{label} (not converged)"] = fit.history
+    figure = new_figure(10, 4)
+    gaps, gradients = figure.subplots(1, 2)
+    best = np.nanmax(np.concatenate([history.log_likelihood for history in histories.values()]))
+    for history in histories.values():
+        values = np.asarray(history.log_likelihood)
+        _draw_steps(gaps, np.maximum(best - values, np.spacing(np.abs(best)).astype(values.dtype)))
+    gaps.set(title="Log-likelihood below the best", ylabel="nats")
+    _draw_gradients(gradients, histories)
+    return figure
+
+
+def plot_verification(fit: Fit, report: Report, rows: np.ndarray | None) -> "Figure":
+    """The convergence, the Hessian's spectrum, and `rows` with the fitted ellipse."""
+    figure = new_figure(14, 4.4)
+    convergence, spectrum, data = figure.subplots(1, 3)
+    histories = {} if fit.history is None else {"fit": fit.history}
+    if report.literal is not None:
+        histories["literal formula, on the rows"] = report.literal.history
+    _draw_gradients(convergence, histories)
+    _draw_spectrum(spectrum, report)
+    names = [plain(name) for name in column_names(fit.columns, len(fit.cov))]
+    mean = np.atleast_2d(fit.mean).mean(axis=0)
+    if len(names) == 1:
+        _draw_density(data, rows, mean[0], np.sqrt(fit.cov[0, 0]), names[0])
+    else:
+        _draw_ellipses(data, rows, mean, fit, names)
+    figure.suptitle(f"Verdict: {report.verdict}")
+    return figure
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    return require("matplotlib.figure", "plot").Figure(
+        (width, height), dpi=110, layout="constrained"
+    )
+
+
+def plain(text: str) -> str:
+    """Text that matplotlib shows as it is, and not as mathematics."""
+    return printable(text).replace("$", r"\$")
+
+
+def _draw_steps(axes: Any, values: np.ndarray) -> Any:
+    (line,) = axes.semilogy(values, marker="o" if len(values) < 40 else None, markersize=3)
+    axes.set(xlabel="step")
+    axes.grid(alpha=0.3)
+    if len(values) > 100:
+        axes.set_xscale("symlog", linthresh=10)
+    elif axes.get_xscale() == "linear":
+        axes.locator_params(axis="x", integer=True)
+    axes.set_xlim(left=0, auto=None)
+    return line
+
+
+def _draw_gradients(axes: Any, histories: Mapping[str, History]) -> None:
+    norms = (np.asarray(history.gradient_norm) for history in histories.values())
+    lines = [_draw_steps(axes, np.maximum(norm, np.finfo(norm.dtype).eps / 2)) for norm in norms]
+    axes.set(title="Gradient per row", ylabel="largest entry, in local coordinates")
+    axes.legend(lines, [plain(label) for label in histories])
+
+
+def _draw_spectrum(axes: Any, report: Report) -> None:
+    values = report.hessian_eigenvalues
+    if values is None:
+        axes.plot(["lowest", "highest"], [report.hessian_min, report.hessian_max], "o")
+    else:
+        axes.plot(np.arange(1, len(values) + 1), values, "o", markersize=3)
+        axes.set(xlabel="rank")
+        axes.locator_params(axis="x", integer=True)
+    axes.axhline(0, color="black", linewidth=1)
+    axes.set(title="Hessian eigenvalues: all below 0 at a maximum", ylabel="per row")
+    axes.grid(alpha=0.3)
+
+
+def _draw_density(axes: Any, rows: np.ndarray | None, mean: float, sd: float, name: str) -> None:
+    if rows is not None:
+        axes.hist(rows[:, 0], bins=30, density=True, alpha=0.5)
+    z = np.linspace(-4, 4, 200)
+    axes.plot(mean + sd * z, np.exp(-(z**2) / 2) / (sd * np.sqrt(2 * np.pi)), color="C3")
+    axes.set(title="Data and fitted density", xlabel=name)
+
+
+def _draw_ellipses(
+    axes: Any, rows: np.ndarray | None, mean: np.ndarray, fit: Fit, names: list[str]
+) -> None:
+    strength = np.where(np.tri(len(names), dtype=bool), -1, np.abs(fit.corr))
+    pair = np.array(np.unravel_index(strength.argmax(), strength.shape))
+    if rows is not None:
+        axes.plot(*rows[:: 1 + len(rows) // _MOST_POINTS, pair].T, ".", markersize=4, alpha=0.4)
+    angle = np.linspace(0, 2 * np.pi, 200)
+    spreads, directions = np.linalg.eigh(fit.corr[np.ix_(pair, pair)])
+    outline = (directions * np.sqrt(np.abs(spreads))) @ [np.cos(angle), np.sin(angle)]
+    outline *= np.sqrt(np.diag(fit.cov))[pair, None]
+    for share, style in [(0.5, "-"), (0.95, "--")]:
+        radius = np.sqrt(-2 * np.log(1 - share))
+        axes.plot(*(mean[pair, None] + radius * outline), style, color="C3", label=f"{share:.0%}")
+    axes.set(
+        title="Most correlated pair, with fitted ellipses",
+        xlabel=names[pair[0]],
+        ylabel=names[pair[1]],
+    )
+    axes.legend()

@@ -1,0 +1,138 @@
+"""Reduce a NumPy array of rows to a float64 `Summary`, with BLAS: nothing to compile or copy."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from mvn_jax._core.summary import Summary
+from mvn_jax._data.placement import worth_sending_to_accelerator
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.linalg import cholesky, diagonal, times_transpose, triangular_root
+from mvn_jax._kernels.reduce import SAMPLE_ROWS, summarize_rows
+from mvn_jax._kernels.threads import blas_threads, serial_blas, serial_unless_large
+
+_BLOCK_VALUES = 2**16  # a block and its centred copy stay in a core's cache
+_VALUES_PER_THREAD = 2**20  # at up to 63 columns; the work grows with more
+_NARROW = 16
+
+
+def summarize_array(
+    values: np.ndarray, weights: np.ndarray | None, dtype: Any = np.float64
+) -> Summary | None:
+    """The summary of rows (n, d), or None if one of positive weight is not finite.
+
+    With `dtype` float32 the root is computed in float32, where that keeps enough digits.
+    """
+    d = values.shape[1]
+    rows = len(values) if weights is None else int(np.count_nonzero(weights))
+    n = rows if weights is None else float(weights.sum())
+    if rows == 0:
+        return Summary(0, np.zeros(d), np.zeros((d, d)), 0)
+    with np.errstate(all="ignore"):
+        mean = _sample_mean(values, weights)
+        if not np.isfinite(mean).all():
+            return None
+        if worth_sending_to_accelerator(*values.shape):
+            with jax.enable_x64(True):
+                summary = summarize_rows(values.astype(np.float64, copy=False), weights)
+                mean, root = jax.device_get((summary.mean, summary.root))
+            return Summary(n, mean, root, rows) if np.isfinite(root).all() else None
+
+        for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
+            centre = mean.astype(precision)
+            parts = _in_threads(functools.partial(_scatter, values, weights, centre), values)
+            offset, cov = (
+                functools.reduce(operator.iadd, sums) / n for sums in zip(*parts, strict=True)
+            )
+            if not np.isfinite(offset).all():
+                return None
+            mean, cov = centre + offset, cov.astype(precision, copy=False)
+            scale, offset = np.sqrt(diagonal(cov)), offset.astype(precision, copy=False)
+            cov -= offset[:, None] * offset
+            root = cholesky(cov)
+            if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
+                return Summary(n, mean, root, rows)
+
+        # Ill-conditioned: QR of [1, x - mean] squares nothing, and its first column recentres.
+        parts = _in_threads(functools.partial(_root, values, weights, mean), values)
+        root = triangular_root(np.concatenate(parts))
+        if not np.isfinite(root).all():
+            return None
+        return Summary(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
+
+
+def _sample_mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    kept = slice(None, None, max(1, len(values) // SAMPLE_ROWS))
+    if weights is None:
+        return values[kept].mean(axis=0, dtype=np.float64)
+    used = np.flatnonzero(weights)
+    used = used[:: max(1, len(used) // SAMPLE_ROWS)]
+    return weights[used] @ values[used] / weights[used].sum()
+
+
+def _scatter(
+    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice
+) -> Any:
+    """sum w r and sum w r r^T over a share of the rows."""
+    d = len(centre)
+    total, scatter = np.zeros(d), np.zeros((d, d))
+    for roots, residual in _residuals(values, weights, centre, share):
+        total += roots @ residual
+        scatter += times_transpose(residual.T)
+    return total, scatter
+
+
+def _root(values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice) -> Any:
+    upper = np.empty((0, len(centre) + 1))
+    for roots, residual in _residuals(values, weights, centre, share):
+        stacked = np.empty((len(upper) + len(roots), len(centre) + 1), order="F")
+        stacked[: len(upper)] = upper
+        stacked[len(upper) :, 0], stacked[len(upper) :, 1:] = roots, residual
+        upper = triangular_root(stacked).T[: len(stacked)]
+    return upper
+
+
+def _residuals(
+    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of sqrt(w) and of sqrt(w) (x - centre), in a buffer that is used again."""
+    values, d = values[share], len(centre)
+    size = min(len(values), max(_BLOCK_VALUES // d, 4 * d))
+    # With few columns, both NumPy and BLAS are fast only along the rows.
+    by_column = d < _NARROW or values.strides[0] < values.strides[1]
+    buffer = np.empty((size, d), centre.dtype, order="F" if by_column else "C")
+    ones = np.ones(size, centre.dtype)
+    for start in range(0, len(values), size):
+        block = values[start : start + size]
+        residual, roots = buffer[: len(block)], ones[: len(block)]
+        if by_column:
+            np.subtract(block.T, centre[:, None], out=residual.T, order="C")
+        else:
+            np.subtract(block, centre, out=residual)
+        if weights is not None:
+            roots = np.sqrt(weights[share][start : start + size], dtype=centre.dtype)
+            residual[roots == 0] = 0
+            residual *= roots[:, None]
+        yield roots, residual
+
+
+def _in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
+    """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
+    n, d = values.shape
+    workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
+    workers = min(workers, blas_threads()) if workers > 1 else 1
+    if workers == 1:
+        with serial_unless_large(values):
+            return [function(slice(None))]
+
+    def share(worker: int) -> Any:
+        with np.errstate(all="ignore"):
+            return function(slice(n * worker // workers, n * (worker + 1) // workers))
+
+    with serial_blas(), ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(share, range(workers)))

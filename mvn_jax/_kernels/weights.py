@@ -1,0 +1,29 @@
+"""What a valid frequency weight is."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from mvn_jax._kernels.linalg import Array, is_traced, namespace
+
+
+def check_weights(weights: Array, first_row: int = 0) -> None:
+    """Raise unless all weights are finite and not negative. Traced weights cannot be checked."""
+    if namespace(weights).iscomplexobj(weights):
+        raise ValueError("weights must be real, not complex")
+    if is_traced(weights):
+        return
+    valid = _valid(weights)
+    if not is_traced(valid) and not namespace(valid).all(valid):
+        row = int(np.argmin(valid))
+        raise ValueError(
+            f"weights must be finite and not negative, but the weight at row index "
+            f"{first_row + row} is {np.ravel(weights)[row]}"
+        )
+
+
+def nan_if_invalid(weights: Array) -> Array:
+    return weights * jnp.where(_valid(weights), 1, jnp.nan).astype(weights.dtype)
+
+
+def _valid(weights: Array) -> Array:
+    return (weights >= 0) & (weights < np.inf)
