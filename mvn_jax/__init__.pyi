@@ -1,13 +1,13 @@
 from . import models as models
 from . import reference as reference
-from ._core.density import log_likelihood as log_likelihood
-from ._core.density import logpdf as logpdf
 from ._core.gaussian import Gaussian as Gaussian
 from ._core.gaussian import from_scale_tril as from_scale_tril
 from ._core.gaussian import to_scale_tril as to_scale_tril
 from ._core.model import Model as Model
 from ._core.optimizers import natural_gradient as natural_gradient
 from ._core.summary import Summary as Summary
+from ._density import log_likelihood as log_likelihood
+from ._density import logpdf as logpdf
 from ._display.plots import plot_convergence as plot_convergence
 from ._estimate import closed_form as closed_form
 from ._estimate import summarize as summarize
@@ -22,3 +22,7 @@ from ._status import ConvergenceError as ConvergenceError
 from ._status import NoMaximumError as NoMaximumError
 from ._status import Status as Status
 from ._verify import verify as verify
+from .covariance import Covariance as Covariance
+from .covariance import Diagonal as Diagonal
+from .covariance import Kronecker as Kronecker
+from .covariance import LowRank as LowRank

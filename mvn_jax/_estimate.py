@@ -10,8 +10,10 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data.placement import send_home
 from mvn_jax._data.prepare import prepare
 from mvn_jax._fitting.failures import summary_error
-from mvn_jax._kernels.linalg import Array, is_traced, namespace, times_transpose
+from mvn_jax._kernels.linalg import times_transpose
+from mvn_jax._kernels.modes import is_traced, namespace
 from mvn_jax._status import Status
+from mvn_jax._types import Array
 
 
 def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary:

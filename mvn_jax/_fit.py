@@ -23,7 +23,7 @@ from mvn_jax._fitting.search import (
     search,
 )
 from mvn_jax._fitting.traced import traced_fit
-from mvn_jax._kernels.linalg import is_traced
+from mvn_jax._kernels.modes import is_traced
 from mvn_jax._results import Fit
 from mvn_jax._status import Status
 

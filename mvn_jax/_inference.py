@@ -9,8 +9,9 @@ from mvn_jax._core.spectrum import dense_hessian
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64, send_home, to_host
 from mvn_jax._fitting.problem import product_with
-from mvn_jax._kernels.linalg import Array, PyTree, cholesky, invert_lower
+from mvn_jax._kernels.linalg import cholesky, invert_lower
 from mvn_jax._results import Fit, Verdict
+from mvn_jax._types import Array, PyTree
 from mvn_jax._verify import Examination, examine, prepare_for
 
 MAX_PARAMETERS = 6000

@@ -18,12 +18,12 @@ from mvn_jax._core.gaussian import Point, separation
 from mvn_jax._core.loop import History
 from mvn_jax._core.objective import Objective
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.sources import weights_of
 from mvn_jax._fitting.search import DEFAULT_MAX_STEPS, Settings, run
-from mvn_jax._kernels.blas import summarize_array
-from mvn_jax._kernels.linalg import Array
 from mvn_jax._results import LiteralRun
 from mvn_jax._status import Status
+from mvn_jax._types import Array
 
 SAMPLE_VALUES = 200_000
 

@@ -10,8 +10,9 @@ import numpy as np
 from mvn_jax._core.gaussian import correlation
 from mvn_jax._core.loop import History
 from mvn_jax._display import tables
-from mvn_jax._kernels.linalg import Array, PyTree, is_traced, namespace
+from mvn_jax._kernels.modes import is_traced, namespace
 from mvn_jax._status import Status
+from mvn_jax._types import Array, PyTree
 
 
 def _static(default: Any) -> Any:

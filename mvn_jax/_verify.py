@@ -24,7 +24,8 @@ from mvn_jax._fitting.approach import guided
 from mvn_jax._fitting.problem import flatness, hessian_spectrum, pose
 from mvn_jax._fitting.search import locate
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import is_traced, probes, row_norms
+from mvn_jax._kernels.linalg import probes, row_norms
+from mvn_jax._kernels.modes import is_traced
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
 from mvn_jax._results import Fit, LiteralRun, Report, Verdict
 from mvn_jax._status import NoMaximumError, Status

@@ -14,16 +14,9 @@ from jax.tree_util import Partial
 
 from mvn_jax._core.charts import Chart
 from mvn_jax._core.model import Model, Pilot, Unstructured, chart_of, fixed_mean, starting_gaussian
-from mvn_jax._kernels.linalg import (
-    Arguments,
-    Array,
-    PyTree,
-    cholesky,
-    invert_lower,
-    namespace,
-    row_norms,
-    times_transpose,
-)
+from mvn_jax._kernels.linalg import cholesky, invert_lower, row_norms, times_transpose
+from mvn_jax._kernels.modes import Arguments, namespace
+from mvn_jax._types import Array, PyTree
 
 __all__ = [
     "ar1",

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvn_jax._kernels.linalg import full_precision  # no TF32 or bfloat16 on accelerators
+from mvn_jax._kernels.modes import plain_rules  # no TF32 or bfloat16 on accelerators
 
 
-@full_precision
+@plain_rules
 def logpdf(row: Array, mean: Array, cov: Array) -> Array:
     """-d/2 log(2 pi) - 1/2 log det S - 1/2 (x - m)^T S^-1 (x - m), for one row."""
     quadratic_form = (row - mean) @ jnp.linalg.inv(cov) @ (row - mean)
@@ -22,13 +22,13 @@ def log_likelihood(rows: Array, mean: Array, cov: Array, weights: Array | float 
     return (weights * jax.vmap(lambda row: logpdf(row, mean, cov))(rows)).sum()
 
 
-@full_precision
+@plain_rules
 def mean_gradient(rows: Array, mean: Array, cov: Array) -> Array:
     """S^-1 sum_i (x_i - m)."""
     return jnp.linalg.inv(cov) @ (rows - mean).sum(axis=0)
 
 
-@full_precision
+@plain_rules
 def cov_gradient(rows: Array, mean: Array, cov: Array) -> Array:
     """-n/2 S^-1 + 1/2 S^-1 [sum_i (x_i - m)(x_i - m)^T] S^-1."""
     inverse = jnp.linalg.inv(cov)
@@ -36,7 +36,7 @@ def cov_gradient(rows: Array, mean: Array, cov: Array) -> Array:
     return -len(rows) / 2 * inverse + inverse @ scatter @ inverse / 2
 
 
-@full_precision
+@plain_rules
 def closed_form(rows: Array) -> tuple[Array, Array]:
     """The sample mean, and the sample covariance with divisor n."""
     mean = rows.mean(axis=0)
@@ -48,7 +48,7 @@ def log_det(matrix: Array) -> Array:
     return jnp.linalg.slogdet(matrix).logabsdet
 
 
-@full_precision
+@plain_rules
 def quadratic_form_gradient(vector: Array, matrix: Array) -> Array:
     """d(a^T B a)/da = (B + B^T) a."""
     return (matrix + matrix.T) @ vector
@@ -59,7 +59,7 @@ def log_det_gradient(matrix: Array) -> Array:
     return jnp.linalg.inv(matrix).T
 
 
-@full_precision
+@plain_rules
 def inverse_quadratic_form_gradient(vector: Array, matrix: Array) -> Array:
     """d(a^T B^-1 a)/dB = -(B^-1 a a^T B^-1)^T."""
     inverse = jnp.linalg.inv(matrix)

@@ -15,15 +15,9 @@ from jax import lax
 
 from mvn_jax._core.gaussian import Point, to_scale_tril
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import (
-    Array,
-    PyTree,
-    cholesky,
-    full_precision,
-    probes,
-    solve_lower,
-    times_transpose,
-)
+from mvn_jax._kernels.linalg import cholesky, probes, solve_lower, times_transpose
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import Array, PyTree
 
 Loss = Callable[[Point], Array]
 
@@ -141,7 +135,7 @@ class ModelChart:
         return params if self.report is None else self.report(params, *self.constants)
 
     @jax.jit
-    @full_precision
+    @plain_rules
     def estimates(self, point: Array) -> tuple[Point, Array, PyTree]:
         return self.gaussian(point), self.moments(point)[1], self.params(point)
 

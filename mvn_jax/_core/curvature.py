@@ -11,11 +11,13 @@ from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._core.summary import Summary
-from mvn_jax._kernels.linalg import Array, PyTree, cholesky, full_precision, times_transpose
+from mvn_jax._kernels.linalg import cholesky, times_transpose
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import Array, PyTree
 
 
 @jax.jit
-@full_precision
+@plain_rules
 def hessian_product(objective: Objective, position: Position, vector: Array) -> Array:
     """H v, by forward over reverse mode."""
 
@@ -26,7 +28,7 @@ def hessian_product(objective: Objective, position: Position, vector: Array) -> 
 
 
 @jax.jit
-@full_precision
+@plain_rules
 def expected_hessian_product(objective: Objective, position: Position, vector: Array) -> Array:
     """E[H] v = -(Fisher information) v, for rows with the same gaps as the data.
 
@@ -49,7 +51,7 @@ def expected_hessian_product(objective: Objective, position: Position, vector: A
 
 
 @jax.jit
-@full_precision
+@plain_rules
 def spread_along(objective: Objective, position: Position, directions: Array) -> PyTree:
     """The root sum of squares of the change in (mean, cov, params) along each direction."""
     outputs, change = jax.linearize(

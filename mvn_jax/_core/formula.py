@@ -4,7 +4,8 @@ import math
 
 import jax.numpy as jnp
 
-from mvn_jax._kernels.linalg import Array, diagonal
+from mvn_jax._kernels.linalg import diagonal
+from mvn_jax._types import Array
 
 
 def log_density(cells: Array, log_det: Array, distance: Array) -> Array:

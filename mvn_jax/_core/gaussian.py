@@ -6,16 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels.linalg import (
-    Array,
-    cholesky,
-    diagonal,
-    is_traced,
-    namespace,
-    row_norms,
-    solve_lower,
-    times_transpose,
-)
+from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, solve_lower, times_transpose
+from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._types import Array
 
 
 def to_scale_tril(raw: Array) -> jax.Array:

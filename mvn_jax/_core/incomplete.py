@@ -15,7 +15,9 @@ from jax import lax
 
 from mvn_jax._core.formula import log_density, log_det_cov
 from mvn_jax._kernels.distances import whitened_change
-from mvn_jax._kernels.linalg import Array, full_precision, invert_lower
+from mvn_jax._kernels.linalg import invert_lower
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import Array
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +55,7 @@ def _log_likelihood(rows: Rows, mean: Array, scale_tril: Array) -> Array:
 
 
 @functools.partial(_log_likelihood.defjvp, symbolic_zeros=True)
-@full_precision
+@plain_rules
 def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, _, scale_tril = primals
     value, total, scatter = _expected_moments(*primals)
@@ -62,7 +64,7 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @jax.jit
-@full_precision
+@plain_rules
 def _expected_moments(rows: Rows, mean: Array, scale_tril: Array) -> tuple[Array, Array, Array]:
     """The log-likelihood, sum w E[z] (row by row if the mean is) and sum w E[z z^T]."""
     d = len(scale_tril)

@@ -18,8 +18,9 @@ from jax import lax
 from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.objective import Objective, Position
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import Array, PyTree, full_precision
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._status import Status
+from mvn_jax._types import Array, PyTree
 
 _RUNNING = -1
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover
@@ -86,7 +87,7 @@ def _fingerprint(value: Any, enclosing: tuple[int, ...]) -> Hashable:
 
 
 @functools.partial(jax.jit, static_argnames=("stepper", "history_length"))
-@full_precision
+@plain_rules
 def climb(
     objective: Objective,
     start: PyTree,

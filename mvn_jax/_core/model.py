@@ -9,7 +9,9 @@ import numpy as np
 from mvn_jax._core.charts import Chart, CholeskyChart, ModelChart
 from mvn_jax._core.gaussian import Gaussian, Point
 from mvn_jax._core.snapshot import Snapshot
-from mvn_jax._kernels.linalg import Array, PyTree, is_traced, namespace, row_norms
+from mvn_jax._kernels.linalg import row_norms
+from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._types import Array, PyTree
 
 CUSTOM = "custom"  # the name of every model that is not built in
 

@@ -11,7 +11,9 @@ from mvn_jax._core.charts import ModelChart
 from mvn_jax._core.gaussian import Point
 from mvn_jax._core.incomplete import Rows
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import Array, PyTree, full_precision, row_norms
+from mvn_jax._kernels.linalg import row_norms
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import Array, PyTree
 
 
 class Evidence(Protocol):
@@ -89,7 +91,7 @@ class Objective(NamedTuple):
 
 
 @jax.jit
-@full_precision
+@plain_rules
 def move(objective: Objective, position: Position, vector: Array) -> tuple[PyTree, Array]:
     """The point that a flat step leads to, and the loss there."""
     step = objective.step_from(position.point, vector)

@@ -11,7 +11,9 @@ from jax.flatten_util import ravel_pytree
 from mvn_jax._core.charts import CholeskyChart, Step
 from mvn_jax._core.gaussian import Point, from_scale_tril, to_scale_tril
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import PyTree, cholesky, full_precision
+from mvn_jax._kernels.linalg import cholesky
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import PyTree
 
 
 def natural_gradient() -> optax.GradientTransformation:
@@ -24,7 +26,7 @@ def natural_gradient() -> optax.GradientTransformation:
     return optax.stateless(_natural_update)
 
 
-@full_precision
+@plain_rules
 def _natural_update(gradient: PyTree, params: PyTree) -> PyTree:
     if isinstance(gradient, Step):
         return _moment_step(gradient)

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._kernels.linalg import PyTree, full_precision
+from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import PyTree
 
 
 class Snapshot:
@@ -18,7 +19,7 @@ class Snapshot:
     the function reads become arguments.
     """
 
-    @full_precision
+    @plain_rules
     def __init__(self, function: Callable[[PyTree], Any], params: PyTree) -> None:
         self._recipe = (function, params)
         with jax.enable_x64(True):

@@ -14,17 +14,16 @@ from mvn_jax._core.gaussian import mean_and_matrix
 from mvn_jax._io import storage
 from mvn_jax._kernels import rounding
 from mvn_jax._kernels.linalg import (
-    Array,
     cholesky,
     diagonal,
-    is_traced,
-    namespace,
     row_norms,
     solve_lower,
     times_transpose,
     triangular_root,
 )
+from mvn_jax._kernels.modes import is_traced, namespace
 from mvn_jax._status import Status
+from mvn_jax._types import Array
 
 
 @jax.tree_util.register_dataclass

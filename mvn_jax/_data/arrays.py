@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mvn_jax._io.text import quoted
-from mvn_jax._kernels.linalg import Array
+from mvn_jax._types import Array
 
 MAX_COLUMNS = 10_000
 _MATRICES_IN_A_FIT = 12  # of d x d float64, at the peak

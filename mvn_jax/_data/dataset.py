@@ -13,7 +13,9 @@ from mvn_jax._data.arrays import Names
 from mvn_jax._data.patterns import count_by_row, pattern_keys
 from mvn_jax._data.placement import Home
 from mvn_jax._data.sources import Chunk, split, weights_of
-from mvn_jax._kernels.linalg import Array, is_traced, triangular_root
+from mvn_jax._kernels.linalg import triangular_root
+from mvn_jax._kernels.modes import is_traced
+from mvn_jax._types import Array
 
 
 @dataclasses.dataclass(frozen=True)

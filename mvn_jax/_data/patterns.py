@@ -6,8 +6,8 @@ import numpy as np
 
 from mvn_jax._core.incomplete import Group, Rows
 from mvn_jax._core.summary import Summary
+from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.sources import Chunk, concatenate, weights_of
-from mvn_jax._kernels.blas import summarize_array
 
 _BLOCK_VALUES = 2**14
 

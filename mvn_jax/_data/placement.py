@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mvn_jax._kernels.linalg import PyTree
+from mvn_jax._types import PyTree
 
 
 def worth_sending_to_accelerator(n: int, d: int) -> bool:

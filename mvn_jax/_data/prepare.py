@@ -10,11 +10,11 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._data import hosts
 from mvn_jax._data.arrays import as_table
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.placement import Home, to_host
 from mvn_jax._data.reader import NO_ROWS, Reader, sample_rows, usable_rows
 from mvn_jax._data.sources import Chunk, as_weights
-from mvn_jax._kernels.blas import summarize_array
-from mvn_jax._kernels.linalg import is_traced
+from mvn_jax._kernels.modes import is_traced
 from mvn_jax._kernels.reduce import summarize_rows
 
 _BLAS_COLUMNS = 48
@@ -84,7 +84,7 @@ def _on_device(data: Any, weights: Any, keep_rows: bool, sample_values: int) -> 
             )
     if keep_rows and not is_traced((rows, weights)):
         return None
-    summary = _with_blas(rows, weights) or summarize_rows(rows, weights)
+    summary = _with_blas(rows, weights) or Summary(*summarize_rows(rows, weights))
     if is_traced(summary):
         if keep_rows:
             raise ValueError("a model with a mean per row cannot be fitted under jit or vmap")

@@ -8,10 +8,10 @@ import numpy as np
 from mvn_jax._core.summary import Summary
 from mvn_jax._data.arrays import Names, column_label
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.moments import summarize_array
 from mvn_jax._data.patterns import count_by_row, shorten, stand_in_rows
 from mvn_jax._data.placement import to_host
 from mvn_jax._data.sources import CHUNK_VALUES, Chunk, concatenate, pieces, split
-from mvn_jax._kernels.blas import summarize_array
 
 NO_ROWS = "the data are empty: no row has a value and a positive weight"
 _LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum

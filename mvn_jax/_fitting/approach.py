@@ -14,7 +14,8 @@ from mvn_jax._core.gaussian import Point
 from mvn_jax._core.model import Pilot
 from mvn_jax._core.objective import Guide, Objective
 from mvn_jax._fitting.search import Settings, run
-from mvn_jax._kernels.linalg import Array, row_norms
+from mvn_jax._kernels.linalg import row_norms
+from mvn_jax._types import Array
 
 _NEAR = 2.0  # as a ratio of spreads, and in standard deviations; also the ratio between stages
 _MAX_STAGES = 60

@@ -11,7 +11,7 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._display import tables
 from mvn_jax._fitting.problem import Problem
 from mvn_jax._fitting.search import Settings
-from mvn_jax._kernels.linalg import is_traced
+from mvn_jax._kernels.modes import is_traced
 from mvn_jax._results import Fit, Maximum
 from mvn_jax._status import Status
 

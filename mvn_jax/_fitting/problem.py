@@ -14,7 +14,8 @@ from mvn_jax._core.incomplete import Rows
 from mvn_jax._core.objective import Evidence, Objective, Position
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.patterns import arrange
-from mvn_jax._kernels.linalg import Array, PyTree, namespace
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._types import Array, PyTree
 
 DENSE_PARAMETERS = 1000
 _DENSE_WORK = 3e9  # parameters x rows x d^2, where each product is a pass over the rows

@@ -18,8 +18,9 @@ from mvn_jax._core.optimizers import anderson, natural_gradient, scoring_then_lb
 from mvn_jax._core.spectrum import lanczos_spectrum
 from mvn_jax._fitting.problem import flatness, hessian_spectrum
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import PyTree, row_norms
+from mvn_jax._kernels.linalg import row_norms
 from mvn_jax._status import Status
+from mvn_jax._types import PyTree
 
 DEFAULT_MAX_STEPS = 10_000
 _MAX_ESCAPES = 10

@@ -17,9 +17,10 @@ from mvn_jax._fitting.search import (
     reject_saddle,
     run,
 )
-from mvn_jax._kernels.linalg import PyTree, full_precision
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._results import Fit
 from mvn_jax._status import Status
+from mvn_jax._types import PyTree
 
 
 def traced_fit(dataset: Dataset, model: Model, init: Any, settings: Settings) -> Fit:
@@ -31,7 +32,7 @@ def traced_fit(dataset: Dataset, model: Model, init: Any, settings: Settings) ->
     )
     summary = Summary(counts[0], mean, root, counts[1])
     dataset = dataclasses.replace(dataset, summary=summary)
-    chart, start = full_precision(model.start)(
+    chart, start = plain_rules(model.start)(
         dataset.pilot(correlations=not isinstance(model, Unstructured)), _refuse_derivatives(init)
     )
     problem = pose(dataset, chart, start)

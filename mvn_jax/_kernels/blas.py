@@ -1,4 +1,4 @@
-"""Reduce a NumPy array of rows to a float64 `Summary`, with BLAS: nothing to compile or copy."""
+"""Reduce a NumPy array of rows in float64, with BLAS: nothing to compile or copy."""
 
 import functools
 import operator
@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
-from mvn_jax._core.summary import Summary
-from mvn_jax._data.placement import worth_sending_to_accelerator
 from mvn_jax._kernels import rounding
 from mvn_jax._kernels.linalg import cholesky, diagonal, times_transpose, triangular_root
-from mvn_jax._kernels.reduce import SAMPLE_ROWS, summarize_rows
+from mvn_jax._kernels.reduce import SAMPLE_ROWS, Reduction
 from mvn_jax._kernels.threads import blas_threads, serial_blas, serial_unless_large
 
 _BLOCK_VALUES = 2**16  # a block and its centred copy stay in a core's cache
@@ -23,7 +20,7 @@ _NARROW = 16
 
 def summarize_array(
     values: np.ndarray, weights: np.ndarray | None, dtype: Any = np.float64
-) -> Summary | None:
+) -> Reduction | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
     With `dtype` float32 the root is computed in float32, where that keeps enough digits.
@@ -32,17 +29,11 @@ def summarize_array(
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
     n = rows if weights is None else float(weights.sum())
     if rows == 0:
-        return Summary(0, np.zeros(d), np.zeros((d, d)), 0)
+        return Reduction(0, np.zeros(d), np.zeros((d, d)), 0)
     with np.errstate(all="ignore"):
         mean = _sample_mean(values, weights)
         if not np.isfinite(mean).all():
             return None
-        if worth_sending_to_accelerator(*values.shape):
-            with jax.enable_x64(True):
-                summary = summarize_rows(values.astype(np.float64, copy=False), weights)
-                mean, root = jax.device_get((summary.mean, summary.root))
-            return Summary(n, mean, root, rows) if np.isfinite(root).all() else None
-
         for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
             centre = mean.astype(precision)
             parts = _in_threads(functools.partial(_scatter, values, weights, centre), values)
@@ -56,14 +47,14 @@ def summarize_array(
             cov -= offset[:, None] * offset
             root = cholesky(cov)
             if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
-                return Summary(n, mean, root, rows)
+                return Reduction(n, mean, root, rows)
 
         # Ill-conditioned: QR of [1, x - mean] squares nothing, and its first column recentres.
         parts = _in_threads(functools.partial(_root, values, weights, mean), values)
         root = triangular_root(np.concatenate(parts))
         if not np.isfinite(root).all():
             return None
-        return Summary(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
+        return Reduction(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
 
 
 def _sample_mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

@@ -15,13 +15,38 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from mvn_jax._kernels import passes
-from mvn_jax._kernels.blocks import PerRow, map_shards
+from mvn_jax._kernels.blocks import map_shards
 from mvn_jax._kernels.layouts import Layout
-from mvn_jax._kernels.linalg import NARROW, PyTree, full_precision
+from mvn_jax._kernels.linalg import NARROW, squared_norms, whiten
+from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.sums import Residuals
+from mvn_jax._kernels.weights import without_void_rows
+from mvn_jax._types import PyTree
+
+
+def suits(residuals: Residuals, scale_tril: Any) -> bool:
+    """Whether these are complete rows with one mean, and enough of them to pay for an inverse."""
+    rows, mean, fine, _, mask, used = residuals
+    if namespace(residuals, scale_tril) is not jnp or scale_tril.ndim > 2 or mean.ndim > 1:
+        return False
+    return fine is None and mask is None and used is None and rows.dtype == scale_tril.dtype
+
+
+def count(rows: Any, dtype: Any) -> Array:
+    n = rows.shape[0]
+    return jnp.asarray(n if jax.export.is_symbolic_dim(n) else float(n), dtype)
+
+
+def any_distances(residuals: Any, scale_tril: Any) -> Any:
+    """|z|^2 for each row, with any batch axes."""
+    d = scale_tril.shape[-1]
+    if namespace(residuals, scale_tril) is jnp and d <= NARROW and scale_tril.ndim > 2:
+        return passes.unrolled_norms(residuals, jnp.zeros(d, scale_tril.dtype), scale_tril)
+    return squared_norms(whiten(scale_tril, residuals))
 
 
 @jax.custom_jvp
-@full_precision
+@plain_rules
 def distances(rows: Array, mean: Array, scale_tril: Array) -> Array:
     """|z|^2 for each of the rows (n, d)."""
     if len(mean) <= NARROW:
@@ -29,12 +54,12 @@ def distances(rows: Array, mean: Array, scale_tril: Array) -> Array:
     return passes.squared_norms(rows, mean, passes.whitener_for(rows, scale_tril))
 
 
-@full_precision
+@plain_rules
 def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, mean, scale_tril = primals
     rows_dot, mean_dot, scale_dot = (None if is_zero(tangent) else tangent for tangent in tangents)
 
-    def on_shard(per_row: PerRow, shared: PyTree) -> tuple[Array, Array]:
+    def on_shard(per_row: PyTree, shared: PyTree) -> tuple[Array, Array]:
         (rows, rows_dot), (mean, whitener, shift, stretch) = per_row, shared
         layout = Layout(0, len(mean))  # only for its tiles
         z = jnp.concatenate(layout.whiten(lambda cut: rows[:, cut] - mean[cut], whitener), axis=1)
@@ -57,13 +82,13 @@ distances.defjvp(_distances_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
-@full_precision
+@plain_rules
 def total_distance(rows: Array, weights: Array | None, mean: Array, scale_tril: Array) -> Array:
     """sum w |z|^2."""
     return passes.sum_of_squares(rows, weights, mean, passes.whitener_for(rows, scale_tril))
 
 
-@full_precision
+@plain_rules
 def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, weights, mean, scale_tril = primals
     rows_dot, weights_dot, mean_dot, scale_dot = tangents
@@ -81,7 +106,7 @@ def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         ).values()
         if weights is None:
             return distances(rows, *gaussian).sum()
-        return (weights * distances(passes.without_void_rows(rows, weights), *gaussian)).sum()
+        return (weights * distances(without_void_rows(rows, weights), *gaussian)).sum()
 
     return jax.jvp(row_by_row, [primals[i] for i in moving], [tangents[i] for i in moving])
 

@@ -1,63 +1,36 @@
-"""Triangular algebra that serves NumPy and JAX arrays alike."""
+"""Triangular algebra that serves NumPy and JAX arrays alike, with any batch axes."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy.linalg import blas, lapack
 
 from mvn_jax._kernels import triangular
+from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.threads import serial_unless_large
-
-Array = Any  # a NumPy or a JAX array: results are of the kind that went in
-PyTree = Any
+from mvn_jax._types import Array
 
 NARROW = 8  # up to this many columns, a plain matrix product leaves the hardware idle
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keep accelerators from rounding the float32 products in `function` to TF32 or bfloat16.
-
-    A custom derivative rule is traced later than its function, so it needs this too.
-    """
-
-    @functools.wraps(function)
-    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
-
-    return wrapped
-
-
-def namespace(*arrays: Any) -> ModuleType:
-    """`jax.numpy` if any argument is a JAX array, or else `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
-def is_traced(tree: PyTree) -> bool:
-    def is_opaque(node: Any) -> bool:  # JAX warns about iterators and frames as leaves
-        return isinstance(node, Iterable) and not isinstance(node, list | tuple | Mapping)
-
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree, is_opaque))
-
-
-def diagonal(matrix: Array) -> Array:
-    if namespace(matrix) is np:
+def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
+    if isinstance(matrix, np.ndarray):
         return matrix.diagonal(axis1=-2, axis2=-1)
     # A strided slice fuses with its neighbours, where jnp.diagonal is a gather.
     d = matrix.shape[-1]
     return jax.lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], d * d), 0, d * d, d + 1, axis=-1)
 
 
-def times_transpose(root: Array) -> Array:
-    if namespace(root) is np:
+def diagonal_matrix(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
+    xp = namespace(values)
+    return xp.where(xp.eye(values.shape[-1], dtype=bool), values[..., None], 0)
+
+
+def times_transpose(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d d"]:
+    if isinstance(root, np.ndarray):
         # NumPy mirrors half of the product, which is slow between rows 2^k bytes apart.
         d = root.shape[-2]
         out = np.empty((*root.shape[:-1], d + 8), root.dtype)[..., :d] if d % 256 == 0 else None
@@ -69,47 +42,104 @@ def times_transpose(root: Array) -> Array:
     return jnp.matmul(root, root.mT, precision="highest")
 
 
-def row_norms(matrix: Array) -> Array:
-    if namespace(matrix) is np:
-        return np.sqrt(np.einsum("...i,...i->...", matrix, matrix))
-    return jnp.sqrt((matrix * matrix).sum(axis=-1))
+def rows_times(rows: Float[Array, "... d"], matrix: Float[Array, "... d k"]) -> Array:
+    """Each row times its matrix; the batch axes broadcast."""
+    if matrix.ndim == 2:
+        return rows @ matrix
+    return namespace(rows, matrix).einsum("...i,...ij->...j", rows, matrix)
 
 
-def cholesky(matrix: Array) -> Array:
+def row_norms(matrix: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
+    return namespace(matrix).sqrt(squared_norms(matrix))
+
+
+def squared_norms(matrix: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
+    if isinstance(matrix, np.ndarray):
+        return np.einsum("...i,...i->...", matrix, matrix)
+    return (matrix * matrix).sum(axis=-1)
+
+
+def log_det_of_root(scale_tril: Float[Array, "*batch d d"]) -> Float[Array, "*batch"]:
+    """log det L L^T."""
+    xp = namespace(scale_tril)
+    return 2 * xp.log(xp.abs(diagonal(scale_tril))).sum(axis=-1)
+
+
+def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower Cholesky factor, or NaN where the matrix is not positive definite."""
-    if namespace(matrix) is jnp:
+    if not isinstance(matrix, np.ndarray):
         return triangular.cholesky(matrix)
+    if matrix.ndim > 2:
+        try:
+            return np.linalg.cholesky(matrix)
+        except np.linalg.LinAlgError:  # it does not say for which of them
+            return np.stack([cholesky(one) for one in matrix])
     with serial_unless_large(matrix):
         upper, failed = lapack.get_lapack_funcs("potrf", [matrix])(matrix.T)
     return np.full_like(matrix, np.nan) if failed else upper.T
 
 
-def solve_lower(lower: Array, right: Array) -> Array:
-    """lower^-1 right for a matrix `right`. A zero on the diagonal gives infinities."""
+def solve_lower(
+    lower: Float[Array, "*batch d d"], right: Float[Array, "*batch d k"]
+) -> Float[Array, "*batch d k"]:
+    """lower^-1 right. A zero on the diagonal gives infinities."""
     if namespace(lower, right) is jnp:
         dtype = jnp.result_type(lower, right)
         return triangular.solve_lower(jnp.asarray(lower, dtype), jnp.asarray(right, dtype))
+    if lower.ndim > 2:  # substitution, for the whole batch at once
+        solved = np.empty(right.shape, np.result_type(lower, right))
+        for j in range(lower.shape[-1]):
+            known = lower[..., j, None, :j] @ solved[..., :j, :]
+            solved[..., j, :] = (right[..., j, :] - known[..., 0, :]) / lower[..., j, j, None]
+        return solved
     with serial_unless_large(right):
         return blas.get_blas_funcs("trsm", [lower, right])(1.0, lower.T, right, trans_a=True)
 
 
-def invert_lower(lower: Array) -> Array:
+def invert_lower(lower: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     xp = namespace(lower)
     identity = xp.eye(lower.shape[-1], dtype=lower.dtype)
     return solve_lower(lower, xp.broadcast_to(identity, lower.shape))
 
 
-def triangular_root(rows: Array) -> Array:
+def whiten(scale_tril: Float[Array, "... d d"], rows: Float[Array, "... d"]) -> Array:
+    """L^-1 r for each row; the batch axes broadcast."""
+    xp, d = namespace(scale_tril, rows), rows.shape[-1]
+    shape = xp.broadcast_shapes(rows.shape, scale_tril.shape[:-1])
+    if scale_tril.ndim == 2:
+        return solve_lower(scale_tril, rows.reshape(-1, d).T).T.reshape(shape)
+    if shape[:-1] != scale_tril.shape[:-2]:  # rows share a factor, which pays for its inverse
+        return rows_times(rows, invert_lower(scale_tril).mT)
+    return solve_lower(scale_tril, xp.broadcast_to(rows, shape)[..., None])[..., 0]
+
+
+def triangular_root(rows: Float[Array, "*batch n d"]) -> Float[Array, "*batch d d"]:
     """The square lower-triangular R with R R^T = rows^T rows, by QR: nothing is squared."""
-    xp = namespace(rows)
-    size = min(rows.shape)
-    if xp is jnp:
+    if not isinstance(rows, np.ndarray):
         return triangular.root_of_rows(rows)
-    with serial_unless_large(rows):  # on tall matrices, several times faster than numpy.linalg.qr
-        upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
-    root = np.zeros(2 * rows.shape[1:], upper.dtype)
-    root[:, :size] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
+    size, d = min(rows.shape[-2:]), rows.shape[-1]
+    with serial_unless_large(rows):
+        if rows.ndim > 2:
+            upper = np.linalg.qr(rows, mode="r")
+        else:  # on tall matrices, several times faster
+            upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
+    root = np.zeros((*rows.shape[:-2], d, d), upper.dtype)
+    root[..., :size] = upper.mT * np.where(diagonal(upper) < 0, -1, 1)[..., None, :]
     return root
+
+
+def thin_svd(tall: Float[Array, "*batch d k"]) -> tuple[Array, Array, Array]:
+    """U, s and V^T."""
+    with serial_unless_large(tall):
+        return namespace(tall).linalg.svd(tall, full_matrices=False)
+
+
+def put(array: Array, index: object, values: object) -> Array:
+    """`array` with these entries set. A NumPy array is changed in place."""
+    if namespace(array, index, values) is jnp:
+        return jnp.asarray(array).at[index].set(values)
+    array[index] = values  # type: ignore[index, call-overload]
+    return array
 
 
 @functools.lru_cache(maxsize=16)

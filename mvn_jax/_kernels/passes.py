@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mvn_jax._kernels.blocks import PerRow, map_blocks, sum_blocks
+from mvn_jax._kernels.blocks import map_blocks, sum_blocks
 from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, pad_rows
-from mvn_jax._kernels.linalg import PyTree, diagonal, invert_lower, solve_lower
+from mvn_jax._kernels.linalg import diagonal, invert_lower, solve_lower
 from mvn_jax._kernels.triangular import invert_by_halves
+from mvn_jax._kernels.weights import without_void_rows
+from mvn_jax._types import PyTree
 
 
 def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -50,7 +52,7 @@ def moments(
     With `solve` it is L: substitution is slower, but stable even for a singular factor.
     """
 
-    def block_moments(block: PerRow, shared: PyTree) -> PyTree:
+    def block_moments(block: PyTree, shared: PyTree) -> PyTree:
         weighted, tiles = _whiten_block(layout, block, shared, solve)
         products = [
             [layout.product(left, right) for right in tiles[: row + 1]]
@@ -75,7 +77,7 @@ def sum_of_squares(
 ) -> Array:
     """sum w |z|^2."""
 
-    def block_sum(block: PerRow, shared: PyTree) -> Any:
+    def block_sum(block: PyTree, shared: PyTree) -> Any:
         weighted, tiles = _whiten_block(layout, block, shared)
         return sum((left * right).sum() for left, right in zip(weighted, tiles, strict=True))
 
@@ -87,7 +89,7 @@ def sum_of_squares(
 def squared_norms(layout: Layout, rows: Array, mean: Array, whitener: Array) -> Array:
     """|z|^2 for each row, of more than `NARROW` columns."""
 
-    def block_norms(block: PerRow, shared: PyTree) -> Any:
+    def block_norms(block: PyTree, shared: PyTree) -> Any:
         _, tiles = _whiten_block(layout, (*block, None, None), shared)
         return sum((z * z).sum(axis=1) for z in tiles)
 
@@ -109,15 +111,6 @@ def unrolled_norms(x: Array, mean: Array, scale_tril: Array) -> Array:
     return functools.reduce(jnp.add, (entry * entry for entry in z))
 
 
-def without_void_rows(values: Array, weights: Array) -> Array:
-    """Zero what is not finite, or overflows when squared, in rows of weight zero.
-
-    Ordinary values stay, because the derivative in a weight at zero depends on them.
-    """
-    weights = weights[:, None] if weights.ndim == 1 else weights
-    return jnp.where((weights == 0) & ~jnp.isfinite(values * values), 0, values)
-
-
 def _folded(layout: Layout, mean: Array, matrix: Array | None) -> tuple[Array, Array | None]:
     """The mean and the matrix for rows that lie `fold` abreast."""
     if layout.fold > 1 and matrix is not None:
@@ -126,7 +119,7 @@ def _folded(layout: Layout, mean: Array, matrix: Array | None) -> tuple[Array, A
 
 
 def _whiten_block(
-    layout: Layout, block: PerRow, shared: PyTree, solve: bool = False
+    layout: Layout, block: PyTree, shared: PyTree, solve: bool = False
 ) -> tuple[list[Array], list[Array]]:
     """The tiles of w z and of z."""
     (rows, weights, skip), (mean, matrix) = block, shared

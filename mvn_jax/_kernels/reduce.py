@@ -1,4 +1,4 @@
-"""Reduce a JAX array of rows to a `Summary`, where it lies."""
+"""Reduce a JAX array of rows to their mean and the root of their covariance, where it lies."""
 
 from typing import Any, NamedTuple
 
@@ -6,21 +6,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mvn_jax._core.summary import Summary
 from mvn_jax._kernels import passes, rounding
-from mvn_jax._kernels.blocks import PerRow, sum_shards
+from mvn_jax._kernels.blocks import sum_shards
 from mvn_jax._kernels.distances import is_zero
-from mvn_jax._kernels.linalg import cholesky, diagonal, full_precision, times_transpose
+from mvn_jax._kernels.linalg import cholesky, diagonal, times_transpose
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._kernels.triangular import cholesky_change
-from mvn_jax._kernels.weights import nan_if_invalid
+from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
+from mvn_jax._types import PyTree
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
 SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the first pass
 
 
+class Reduction(NamedTuple):
+    n: Any  # the total weight
+    mean: Any
+    root: Any  # lower triangular, of the covariance with divisor n
+    rows: Any  # of positive weight
+
+
 @jax.jit
-@full_precision
-def summarize_rows(rows: Array, weights: Array | None) -> Summary:
+@plain_rules
+def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
     """The summary of rows (n, d). It is NaN if one of positive weight is not finite."""
     rows = rows.astype(jnp.result_type(jnp.result_type(rows, float), jnp.float32))
     if weights is None:
@@ -28,7 +36,7 @@ def summarize_rows(rows: Array, weights: Array | None) -> Summary:
     else:
         weights = nan_if_invalid(weights.astype(rows.dtype))
         n, count = weights.sum(), (weights > 0).sum(dtype=rows.dtype)
-    return Summary(n, *_mean_and_root(rows, weights, n), count, jnp.zeros_like(n))
+    return Reduction(n, *_mean_and_root(rows, weights, n), count)
 
 
 class _Pass(NamedTuple):
@@ -44,7 +52,7 @@ class _Pass(NamedTuple):
 
 
 @jax.custom_jvp
-@full_precision
+@plain_rules
 def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
     """One centred pass for ordinary data; more, each whitened by the last, if ill-conditioned."""
     d = rows.shape[1]
@@ -77,18 +85,16 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
     return final.mean, final.root
 
 
-@full_precision
+@plain_rules
 def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     """Differentiate the plain moments of the whitened rows, then their Cholesky factor."""
     rows, weights, n = primals
     mean, root = _mean_and_root(rows, weights, n)
     rows_dot, weights_dot, _ = (None if is_zero(tangent) else tangent for tangent in tangents)
 
-    def on_shard(per_row: PerRow, shared: Any) -> tuple[Array, Array]:
+    def on_shard(per_row: PyTree, shared: Any) -> tuple[Array, Array]:
         (rows, weights, rows_dot, weights_dot), (mean, root) = per_row, shared
-        residual = (
-            rows - mean if weights is None else passes.without_void_rows(rows - mean, weights)
-        )
+        residual = rows - mean if weights is None else without_void_rows(rows - mean, weights)
         total, scatter = jnp.zeros_like(mean), jnp.zeros_like(root)
         if rows_dot is not None:
             moved = rows_dot if weights is None else weights[:, None] * rows_dot
@@ -107,12 +113,12 @@ _mean_and_root.defjvp(_mean_and_root_jvp, symbolic_zeros=True)
 
 
 def _sample_mean(rows: Array, weights: Array | None) -> Array:
-    def on_shard(per_row: PerRow, _: None) -> tuple[Array, Array]:
+    def on_shard(per_row: PyTree, _: None) -> tuple[Array, Array]:
         stride = max(1, len(per_row[0]) // SAMPLE_ROWS)
         rows, weights = jax.tree.map(lambda array: array[::stride], per_row)
         if weights is None:
             return rows.sum(axis=0), jnp.asarray(len(rows), rows.dtype)
-        return weights @ passes.without_void_rows(rows, weights), weights.sum()
+        return weights @ without_void_rows(rows, weights), weights.sum()
 
     total, count = sum_shards(on_shard, (rows, weights), None)
     return total / jnp.where(count > 0, count, 1)

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mvn_jax._kernels.linalg import Array, namespace, probes, row_norms, solve_lower
+from mvn_jax._kernels.linalg import probes, row_norms, solve_lower
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._types import Array
 
 BEST_TOLERANCE = 1e-10
 WORST_TOLERANCE = 2e-3  # noise above this is the status "precision limit"
@@ -48,6 +50,14 @@ def resolution(dtype: Any) -> float:
 def one_pass_limit(dtype: Any) -> float:
     """Up to this amplification, a raw scatter matrix keeps three quarters of the digits."""
     return epsilon(dtype) ** -0.125
+
+
+def squaring_limit(dtype: Any) -> float:
+    """Up to this amplification, conditioning through a covariance or its inverse loses little.
+
+    That leaves ten digits of float64, and four of float32.
+    """
+    return max(30.0, epsilon(dtype) ** (-1 / 6))
 
 
 def default_tolerance(noise: Array, dtype: Any) -> Array:

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_lock = threading.Lock()
-_holders: list[Any] = []  # the first one in restores the limits when the last one leaves
+# The limit holds for the whole process, and only the thread that set it can take it back.
+_owner = threading.RLock()
 
 
 @functools.cache
@@ -28,14 +28,14 @@ def blas_threads() -> int:
 
 @contextlib.contextmanager
 def serial_blas() -> Iterator[None]:
-    with _lock:
-        _holders.append(None if _holders else _blas().limit(limits=1))
-    try:
+    if not _owner.acquire(blocking=False):
         yield
+        return
+    try:
+        with _blas().limit(limits=1):
+            yield
     finally:
-        with _lock:
-            if (limits := _holders.pop()) is not None:
-                limits.restore_original_limits()
+        _owner.release()
 
 
 def serial_unless_large(matrix: Any) -> contextlib.AbstractContextManager[None]:

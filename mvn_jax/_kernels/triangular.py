@@ -15,6 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mvn_jax._kernels import control
+from mvn_jax._kernels.modes import plain_rules
+
 _VECTORIZED_SIZE = 16
 
 
@@ -24,6 +27,7 @@ def _batched_on_cpu(
     """`native` takes single matrices or batches; `small` takes batches along the last axis."""
     function: Any = jax.custom_batching.custom_vmap(native)
 
+    @plain_rules
     def on_cpu(*batches: Array) -> Array:
         sharded = any(jax.typeof(batch).sharding.mesh.size > 1 for batch in batches)
         if batches[0].shape[-1] > _VECTORIZED_SIZE and not sharded:  # a loop would gather shards
@@ -92,6 +96,7 @@ _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 def solve_lower(lower: Array, right: Array) -> Array:
     if lower.ndim > 2:
         return jax.vmap(solve_lower)(lower, right)
+    lower, right = control.varying_like((lower, right), ())
     return lax.custom_linear_solve(
         lambda x: _product(jnp.tril(lower), x),
         right,
@@ -124,6 +129,7 @@ def invert_by_halves(lower: Array) -> Array:
 
 
 @invert_by_halves.defjvp
+@plain_rules
 def _invert_by_halves_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     inverse = invert_by_halves(*primals)
     return inverse, -_product(_product(inverse, jnp.tril(*tangents)), inverse)
@@ -140,6 +146,7 @@ def _cholesky(symmetric: Array) -> Array:
 
 
 @_cholesky.defjvp
+@plain_rules
 def _cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     lower = _cholesky(*primals)
     return lower, cholesky_change(lower, *tangents)
@@ -152,15 +159,25 @@ def cholesky_change(lower: Array, change: Array) -> Array:
     return _product(lower, whitened * half)
 
 
-@jax.custom_jvp
+@jax.jit
 def root_of_rows(rows: Array) -> Array:
     """The Cholesky factor of rows^T rows, by QR, for at least as many rows as columns."""
-    lower = jnp.linalg.qr(rows, mode="r").T
+    return jax.vmap(root_of_rows)(rows) if rows.ndim > 2 else _root_of_rows(rows)
+
+
+_upper = jax.custom_batching.sequential_vmap(functools.partial(jnp.linalg.qr, mode="r"))
+
+
+@jax.custom_jvp
+@plain_rules
+def _root_of_rows(rows: Array) -> Array:
+    lower = _upper(rows).T
     return lower * jnp.where(jnp.diag(lower) < 0, -1, 1)
 
 
-@root_of_rows.defjvp
+@_root_of_rows.defjvp
+@plain_rules
 def _root_of_rows_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # JAX's own rule for QR leaves its products at default precision.
-    lower, half = root_of_rows(*primals), _product(primals[0].T, tangents[0])
+    lower, half = _root_of_rows(*primals), _product(primals[0].T, tangents[0])
     return lower, cholesky_change(lower, half + half.T)

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels.linalg import Array, is_traced, namespace
+from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._types import Array
 
 
 def check_weights(weights: Array, first_row: int = 0) -> None:
@@ -27,3 +28,12 @@ def nan_if_invalid(weights: Array) -> Array:
 
 def _valid(weights: Array) -> Array:
     return (weights >= 0) & (weights < np.inf)
+
+
+def without_void_rows(values: Array, weights: Array) -> Array:
+    """Zero what is not finite, or overflows when squared, in rows of weight zero.
+
+    Ordinary values stay, because the derivative in a weight at zero depends on them.
+    """
+    xp, weights = namespace(values, weights), weights[:, None] if weights.ndim == 1 else weights
+    return xp.where((weights == 0) & ~xp.isfinite(values * values), 0, values)

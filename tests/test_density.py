@@ -283,3 +283,56 @@ def test_the_gradient_needs_no_memory_per_row():
         jax.jit(mvn.summarize).lower(shapes[0]).compile().memory_analysis().temp_size_in_bytes
         < 64e6
     )
+
+
+def test_log_likelihood_sums_over_any_batch_axes():
+    rows, mean, cov = problem(24, 3)
+    weights, shape = np.arange(24.0), (2, 3, 4)
+    wanted = weights @ multivariate_normal.logpdf(rows, mean, cov)
+    for matrix in (cov, np.broadcast_to(cov, (3, 1, 3, 3))):
+        found = mvn.log_likelihood(
+            rows.reshape(*shape, 3), mean, matrix, weights=weights.reshape(shape)
+        )
+        assert_close(found, wanted, 1e-13)
+
+
+@pytest.mark.parametrize("junk", [0.0, np.nan, -1.0])
+def test_a_row_of_weight_zero_may_hold_any_covariance(junk):
+    rows, mean, cov = problem(4, 3)
+    weights, covs = np.array([1.0, 2, 0, 0]), np.stack([cov, cov, cov, junk * cov])
+
+    def total(mean, covs, weights):
+        return mvn.log_likelihood(rows, mean, covs, weights=weights)
+
+    value, (in_mean, in_covs, in_weights) = jax.value_and_grad(total, (0, 1, 2))(
+        mean, covs, weights
+    )
+    densities = multivariate_normal.logpdf(rows, mean, cov)
+    assert_close((value, in_weights[:3]), (weights @ densities, densities[:3]), 1e-13)
+    assert_close(in_mean, np.linalg.solve(cov, weights @ (rows - mean)), 1e-12)
+    assert np.isfinite(in_covs).all() and not in_covs[2:].any()
+
+
+@pytest.mark.parametrize(("d", "share"), [(3, 0.3), (20, 0.05), (20, 0.9), (70, 0.1), (70, 0.55)])
+def test_masks_of_any_density(d, share):
+    rows, mean, cov = problem(300, d)
+    rows = with_gaps(rows, share)
+    rows[5] = np.nan
+    total = jax.value_and_grad(
+        lambda *args: mvn.log_likelihood(rows, *args, mask=rows == rows), (0, 1)
+    )
+    wanted = observed_logpdf(rows, mean, cov).sum(), observed_gradients(rows, mean, cov)
+    assert_close(total(mean, cov), wanted, 1e-11)
+
+
+def test_a_mask_costs_an_ill_conditioned_factor_no_digits():
+    factor = np.array([[1, 0, 0], [1.8, 1e-9, 0], [0.8, 0.1, 0.6]])
+    rows = np.random.default_rng(0).standard_normal((2, 3)) @ factor.T
+    mask = np.array([[False, False, True], [True, True, True]])
+    wanted = [
+        multivariate_normal.logpdf(rows[0, 2], 0, 1.01),
+        mvn.logpdf(rows[1], np.zeros(3), scale_tril=factor),
+    ]
+    assert_close(
+        mvn.logpdf(rows, np.zeros(3), scale_tril=factor, mask=mask), np.array(wanted), 1e-7
+    )

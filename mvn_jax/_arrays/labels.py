@@ -1,0 +1,103 @@
+"""The one place where labels meet. Columns are matched by name; a row index has to agree."""
+
+from typing import Any
+
+import numpy as np
+
+from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
+from mvn_jax._arrays.wording import listing
+from mvn_jax._types import Array, Names
+
+
+def column_order(names: Names, count: int, wanted: Names, wanted_count: int) -> list[int] | None:
+    """Where each wanted column is among `names`; None if they go by position."""
+    if names is None or wanted is None or names == wanted or _only_numbered(names, wanted):
+        if count != wanted_count:
+            raise ValueError(f"expected {wanted_count} columns, found {count}")
+        return None
+    places = {name: place for place, name in enumerate(names)}
+    if len(names) != len(wanted) or places.keys() != set(wanted) or len(places) < len(names):
+        raise ValueError(f"expected the columns {listing(wanted)}, found {listing(names)}")
+    return [places[name] for name in wanted]
+
+
+def in_order(values: Array, names: Names, wanted: Names, what: str, axis: int = -1) -> Array:
+    """`values`, with the columns along `axis` in the wanted order."""
+    if names is None or wanted is None:
+        return values
+    try:
+        order = column_order(names, len(names), wanted, len(wanted))
+    except ValueError as error:
+        raise ValueError(f"the labels of {what} do not match: {error}") from None
+    return values if order is None else values.take(np.array(order), axis=axis)
+
+
+def check_same_rows(**indexes: Any) -> None:
+    """Rows go by position, so pandas indexes that say otherwise are refused."""
+    (first, ours), *others = [pair for pair in indexes.items() if pair[1] is not None] or [("", 0)]
+    for name, theirs in others:
+        if len(ours) == len(theirs) and not ours.equals(theirs):
+            shuffled = ours.isin(theirs).all()
+            cause = (
+                f"that of the {first} in another order" if shuffled else f"not that of the {first}"
+            )
+            by_label = f".loc[{first}.index] to match them by label, or " * bool(shuffled)
+            raise ValueError(
+                f"the row index of the {name} is {cause}. "
+                f"Use {by_label}.to_numpy() to go by position"
+            )
+
+
+def last_labels(numbers: Numbers) -> Names:
+    """Those along the last axis: the columns of a frame, or the index of a series."""
+    if numbers.values.ndim == 2:
+        return numbers.columns
+    return None if numbers.index is None else tuple(numbers.index)
+
+
+def square_matrix(matrix: Any, what: str) -> tuple[Array, Names]:
+    """A matrix with its rows in the order of its columns, and the labels of those."""
+    values, index, columns, *_ = as_numbers(matrix, what)
+    if values.ndim != 2:
+        return values, None
+    if index is not None and len(index) == len(columns or ()):
+        if columns == tuple(range(len(index))) and set(index).isdisjoint(columns):
+            return values, tuple(index)
+        values = in_order(values, tuple(index), columns, f"the rows and columns of {what}", 0)
+    return values, columns
+
+
+def mean_like(mean: Numbers, names: Names) -> tuple[Array, Names]:
+    """A mean in the order of its matrix's `names`, and the labels that they share."""
+    own = last_labels(mean)
+    return in_order(mean.values, own, names, "the mean and the matrix"), names or own
+
+
+def strip_labels(structure: Any, **axes: int | None) -> None:
+    """Turn a structure's lists and frames into arrays, and keep their labels as its `columns`.
+
+    Each field has its columns along the given axis. JAX also fills the fields with placeholders,
+    which must stay as they are.
+    """
+    for field, axis in axes.items():
+        value = getattr(structure, field)
+        if not isinstance(value, list | tuple) and not hasattr(value, "to_numpy"):
+            continue
+        if axis is None:
+            object.__setattr__(structure, field, square_matrix(value, field)[0])
+            continue
+        numbers = as_numbers(value, field)
+        names = last_labels(numbers) if axis else numbers.index is not None and tuple(numbers.index)
+        values = in_order(numbers.values, names or None, structure.columns, field, axis)
+        object.__setattr__(structure, field, values)
+        object.__setattr__(structure, "columns", structure.columns or names or None)
+
+
+def row_index(data: Any) -> Any:
+    return data.index if hasattr(data, "iloc") and as_frame(data) is not None else None
+
+
+def _only_numbered(names: tuple[Any, ...], wanted: tuple[Any, ...]) -> bool:
+    """pandas numbers what has no names, and that says nothing against real ones."""
+    numbered = tuple(range(len(names)))
+    return numbered in (names, wanted) and set(names).isdisjoint(wanted)

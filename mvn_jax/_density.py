@@ -1,0 +1,352 @@
+"""`logpdf` and `log_likelihood`: from users' arguments to residuals and a covariance."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from mvn_jax._arrays import digits, labels
+from mvn_jax._arrays.numbers import Numbers, as_numbers
+from mvn_jax._core.summary import Summary
+from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.programs import refuse_forked_child
+from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._kernels.weights import check_weights, nan_if_invalid
+from mvn_jax._likelihood import log_density
+from mvn_jax._types import Array, Names
+from mvn_jax.covariance import Structure, as_structure
+from mvn_jax.covariance._base import log_densities
+
+
+def logpdf(
+    x: Float[Array, "... d"],
+    mean: Float[Array, "... d"],
+    cov: Any = None,
+    allow_singular: None = None,
+    *,
+    scale_tril: Any = None,
+    precision: Any = None,
+    mask: Any = None,
+) -> Float[jax.Array, "..."]:
+    """The log-density at each row of `x`, from exactly one of `cov`, `scale_tril`, `precision`.
+
+    The matrix has shape (..., d, d), and `cov` may also be a number or a structure such as
+    `LowRank`. The arguments broadcast as in `jax.scipy.stats.multivariate_normal.logpdf`. Where
+    `mask` is False an entry is marginalized out, whatever it holds.
+
+    >>> round(float(logpdf(jnp.zeros(2), jnp.zeros(2), jnp.eye(2))), 4)
+    -1.8379
+    """
+    if allow_singular is not None:
+        raise NotImplementedError(
+            "allow_singular must be None: a singular covariance has no density"
+        )
+    kind, matrix = _one_matrix(cov, scale_tril, precision)
+    return each_row(log_densities, matched(x, mean, matrix, kind, mask))
+
+
+def log_likelihood(
+    data: Float[Array, "... d"] | Summary,
+    mean: Float[Array, "... d"],
+    cov: Any = None,
+    *,
+    scale_tril: Any = None,
+    precision: Any = None,
+    weights: Any = None,
+    mask: Any = None,
+) -> Float[jax.Array, ""]:
+    """The sum of `logpdf` over all rows, each counted `weights` times.
+
+    `data` may also be a column (n,) when d = 1, or a `Summary`. `mean` and the matrix are shared,
+    or differ by row. The gradient in shared ones takes one pass and no memory per row.
+
+    >>> round(float(log_likelihood(jnp.zeros((10, 2)), jnp.zeros(2), jnp.eye(2))), 3)
+    -18.379
+    """
+    kind, matrix = _one_matrix(cov, scale_tril, precision)
+    if not isinstance(data, Summary):
+        arguments = matched(data, mean, matrix, kind, mask, weights)
+        return _log_likelihood(*_for_jax(arguments, _summed_shapes), kind=kind)
+    if weights is not None or mask is not None:
+        raise ValueError("a Summary has no rows to weight or mask; give weights to summarize")
+    data.check_single()
+    names, d = data.columns, len(data.mean)
+    arguments = matched(Numbers(np.arange(d)[None], None, names), mean, matrix, kind, None)
+    order = arguments.rows[0]  # where the matching has put each column
+    centre, root = (data.mean, data.root) if names is None else (data.mean[order], data.root[order])
+    residuals, matrix = _for_jax(arguments._replace(rows=centre), _summary_shapes)
+    n, root = (digits.rounded(part, residuals.mean.dtype) for part in (data.n * 1.0, root))
+    return _summary_log_likelihood(n, root, residuals, matrix, kind=kind)
+
+
+class Arguments(NamedTuple):
+    """Plain arrays, with their columns in one order."""
+
+    rows: Array
+    mean: Any
+    matrix: Any
+    kind: str
+    mask: Array | None
+    weights: Array | None = None
+
+
+def matched(
+    x: Any, mean: Any, matrix: Any, kind: str, mask: Any, weights: Any = None, names: Names = None
+) -> Arguments:
+    """Take the labels off, and put the columns in the order of the matrix, or else of `names`."""
+    if all(
+        value is None or isinstance(value, jax.Array) for value in (x, mean, matrix, mask, weights)
+    ):
+        return Arguments(x, mean, matrix, kind, mask, weights)
+    rows = x if isinstance(x, Numbers) else as_numbers(x, "the data")
+    centre, seen, counts = (
+        None if value is None else as_numbers(value, name)
+        for name, value in {"mean": mean, "mask": mask, "weights": weights}.items()
+    )
+    assert centre is not None
+    matrix_names = getattr(matrix, "columns", None)
+    if not hasattr(matrix, "log_det") and not isinstance(matrix, int | float):
+        matrix, matrix_names = labels.square_matrix(matrix, kind)
+    one_column = _width(matrix, centre.values) == 1  # then a series runs along the rows
+
+    def row_index(numbers: Numbers | None, along_rows: bool = one_column) -> Any:
+        return numbers.index if numbers and (along_rows or numbers.values.ndim == 2) else None
+
+    def column_names(numbers: Numbers) -> Names:
+        return None if one_column and numbers.values.ndim < 2 else labels.last_labels(numbers)
+
+    labels.check_same_rows(
+        data=row_index(rows),
+        mean=row_index(centre),
+        mask=row_index(seen),
+        weights=row_index(counts, True),
+    )
+    own, mean_names = column_names(rows), column_names(centre)
+    wanted = matrix_names or mean_names or names
+    values = labels.in_order(rows.values, own, wanted, "the data and the parameters")
+    unlabelled = [
+        name
+        for name, part, part_names in [
+            ("mean", centre.values, mean_names),
+            (kind, matrix, matrix_names),
+        ]
+        if not part_names and (hasattr(part, "log_det") or np.ndim(part))
+    ]
+    if values is not rows.values and unlabelled and not names:
+        raise ValueError(
+            f"the columns of the data are in another order than those of the parameters, and "
+            f"{unlabelled[0]} has no labels to say which it follows. Reorder the data"
+        )
+    observed = None
+    if seen is not None:
+        observed = labels.in_order(
+            seen.values, column_names(seen) or own, wanted or own, "the mask"
+        )
+    if rows.observed is not None:
+        observed = rows.observed if observed is None else rows.observed & observed.astype(bool)
+    if not isinstance(mean, int | float):
+        mean = labels.in_order(centre.values, mean_names, wanted, "the mean and the matrix")
+    return Arguments(values, mean, matrix, kind, observed, counts and counts.values)
+
+
+def each_row(function: RowFunction, arguments: Arguments) -> Any:
+    """`function(covariance, residuals, mask)` for each row, as JAX arrays."""
+    return _each_row(*_for_jax(arguments, _per_row_shapes), function=function, kind=arguments.kind)
+
+
+def each_host_row(function: RowFunction, arguments: Arguments) -> Any:
+    """The same in NumPy's float64."""
+    rows, mean, matrix, kind, mask, _ = _per_row_shapes(arguments)
+    residuals = Residuals(rows, np.asarray(mean, np.float64), mask=mask)
+    return _over_rows(function, residuals, as_structure(matrix, rows.shape[-1], kind))
+
+
+@functools.partial(jax.jit, static_argnames=("function", "kind"))
+@plain_rules
+def _each_row(residuals: Residuals, matrix: Any, function: RowFunction, kind: str) -> Any:
+    return _over_rows(function, *_typed(residuals, matrix, kind))
+
+
+def _over_rows(function: RowFunction, residuals: Residuals, covariance: Structure) -> Any:
+    shape, covariance = _shape(residuals, covariance), covariance.factored()
+    if covariance.batch_shape or _too_few(shape):
+        formed = namespace(residuals).broadcast_to(residuals.formed(), shape)
+        return function(covariance, formed, residuals.mask)
+    return covariance.each(function, _flat(residuals, shape)).reshape(shape[:-1])
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+@plain_rules
+def _log_likelihood(residuals: Residuals, matrix: Any, kind: str) -> Any:
+    residuals, covariance = _typed(residuals, matrix, kind)
+    shape = _shape(residuals, covariance)
+    if math.prod(shape) != residuals.rows.size:
+        raise ValueError(
+            f"the mean and the {kind} must be shared or have one entry per row, but data of shape "
+            f"{residuals.rows.shape} come with {residuals.mean.shape} and "
+            f"{(*covariance.batch_shape, shape[-1], shape[-1])}"
+        )
+    if (weights := residuals.weights) is not None:
+        if weights.shape != (shape[:-1] or (1,)):
+            raise ValueError(
+                f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}"
+            )
+        residuals = residuals._replace(weights=nan_if_invalid(weights.astype(residuals.mean.dtype)))
+    if covariance.batch_shape or _too_few(shape):
+        return covariance.batch_total(residuals)
+    return covariance.factored().total(_flat(residuals, shape))
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+@plain_rules
+def _summary_log_likelihood(n: Any, root: Any, residuals: Residuals, matrix: Any, kind: str) -> Any:
+    residuals, covariance = _typed(residuals, matrix, kind)
+    if _shape(residuals, covariance) != (len(root),):
+        raise ValueError(
+            f"the rows of a Summary share one mean of shape ({len(root)},) and one {kind}"
+        )
+    deviations = jnp.concatenate([residuals.formed()[None], root.T])
+    log_det, distances = covariance.factored().terms(deviations)
+    return jnp.asarray(n, distances.dtype) * log_density(len(root), log_det, distances.sum())
+
+
+def _for_jax(arguments: Arguments, shaped: Any) -> tuple[Residuals, Any]:
+    """Bring the arguments to the shapes that `shaped` gives, and round those on the host."""
+    refuse_forked_child()
+    rows, mean, matrix, _, mask, weights = shaped(arguments)
+    if weights is not None:
+        check_weights(weights)
+    parts = jax.tree.leaves((rows, mean, matrix, weights))
+    if all(isinstance(part, jax.Array) for part in parts):
+        return Residuals(rows, mean, None, weights, mask), matrix
+    dtype = _dtype((rows, arguments.mean, arguments.matrix))
+    rows, mean, fine = digits.centring(rows, namespace(mean).asarray(mean), dtype)
+    matrix, weights, mean = jax.tree.map(
+        lambda a: digits.rounded(a, dtype), (matrix, weights, mean)
+    )
+    return Residuals(rows, mean, fine, weights, mask), matrix
+
+
+def _typed(residuals: Residuals, matrix: Any, kind: str) -> tuple[Residuals, Structure]:
+    """The rows keep their dtype: a pass converts one block at a time."""
+    dtype = _dtype((residuals.rows, residuals.mean, matrix))
+    matrix = jax.tree.map(lambda a: a if _is_index(a, matrix) else a.astype(dtype), matrix)
+    residuals = residuals._replace(mean=residuals.mean.astype(dtype))
+    return residuals, as_structure(matrix, residuals.mean.shape[-1], kind)
+
+
+def _is_index(leaf: Any, matrix: Any) -> bool:
+    """A structure of the user's own may hold integers for a reason."""
+    own = hasattr(matrix, "log_det") and not isinstance(matrix, Structure)
+    return own and not jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _dtype(tree: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*jax.tree.leaves(tree), float)
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise ValueError("the data, mean and matrix must be real, not complex")
+        return jnp.promote_types(dtype, jnp.float32)
+
+
+def _per_row_shapes(arguments: Arguments) -> Arguments:
+    """As in jax.scipy, a scalar mean says that each entry of x is a row of one column."""
+    rows, mean, matrix, _, mask, _ = arguments
+    if np.ndim(mean):
+        return arguments._replace(mask=_boolean(mask))
+    if hasattr(matrix, "log_det"):
+        return _summary_shapes(arguments)._replace(mask=_boolean(mask))
+    if np.ndim(matrix):
+        matrix = matrix[..., None, None]
+    mean, mask = namespace(mean).asarray(mean)[None], None if mask is None else mask[..., None]
+    return arguments._replace(rows=rows[..., None], mean=mean, matrix=matrix, mask=_boolean(mask))
+
+
+def _summed_shapes(arguments: Arguments) -> Arguments:
+    arguments = _summary_shapes(arguments)
+    rows, mean, matrix, _, mask, _ = arguments
+    if _width(matrix, mean) == 1:
+        rows, mean, mask = jax.tree.map(_as_column, (rows, mean, mask))
+    return arguments._replace(rows=rows, mean=mean, mask=_boolean(mask))
+
+
+def _summary_shapes(arguments: Arguments) -> Arguments:
+    """A scalar mean is that of every column."""
+    rows, mean, matrix = arguments[:3]
+    if np.ndim(mean):
+        return arguments
+    d = _width(matrix, rows if rows.ndim > 1 else mean)
+    return arguments._replace(mean=namespace(mean).full(d, mean))
+
+
+def _as_column(array: Array) -> Array:
+    return array.reshape(-1, 1) if array.ndim < 2 and array.shape != (1,) else array
+
+
+def _width(matrix: Any, mean: Any) -> int:
+    if hasattr(matrix, "log_det"):
+        return as_structure(matrix, None).width
+    return (np.shape(matrix) or np.shape(mean) or (1,))[-1]
+
+
+def _boolean(mask: Any) -> Any:
+    if mask is not None and (mask.ndim == 0 or mask.dtype.kind not in "biu"):
+        raise ValueError(
+            f"mask must be boolean, of shape (..., d); got {mask.dtype}{list(mask.shape)}"
+        )
+    return mask if mask is None or mask.dtype == bool else mask.astype(bool)
+
+
+def _shape(residuals: Residuals, covariance: Structure) -> tuple[int, ...]:
+    """That of all residuals, after broadcasting."""
+    rows, mean, d = residuals.rows, residuals.mean, covariance.width
+    try:
+        shape = jnp.broadcast_shapes(rows.shape, mean.shape, (*covariance.batch_shape, d))
+    except ValueError:
+        shape = (0,)
+    if shape[-1] != d or (rows.shape[-1:] not in [(), (d,)] and mean.shape[-1] != d):
+        raise ValueError(
+            "the data, the mean and the matrix must have shapes (..., d), (..., d) and (..., d, d) "
+            f"that broadcast; got {rows.shape}, {mean.shape} and {(*covariance.batch_shape, d, d)}"
+        )
+    if residuals.mask is None:
+        return shape
+    try:
+        if residuals.mask.shape[-1] == d:
+            return jnp.broadcast_shapes(shape, residuals.mask.shape)
+    except ValueError:
+        pass
+    raise ValueError(f"mask has shape {residuals.mask.shape}, but the data {rows.shape}")
+
+
+def _too_few(shape: tuple[int, ...]) -> bool:
+    """Whether there is at most one row, for which a pass would prepare more than it saves."""
+    return all(size in (0, 1) for size in shape[:-1]) or 0 in shape
+
+
+def _flat(residuals: Residuals, shape: tuple[int, ...]) -> Residuals:
+    """With rows (n, d), and a mean of the same shape or of (d,)."""
+    xp, d = namespace(residuals), shape[-1]
+
+    def table(array: Any, may_be_shared: bool = False) -> Any:
+        if array is None:
+            return None
+        if may_be_shared and all(size == 1 for size in array.shape[:-1]):
+            return xp.broadcast_to(array.reshape(-1), (d,))
+        return xp.broadcast_to(array, shape).reshape(math.prod(shape[:-1]), d)
+
+    rows, mean, fine, weights, mask, _ = residuals
+    weights = None if weights is None else weights.reshape(-1)
+    return Residuals(table(rows), table(mean, True), table(fine, True), weights, table(mask))
+
+
+def _one_matrix(cov: Any, scale_tril: Any, precision: Any) -> tuple[str, Any]:
+    forms = {"cov": cov, "scale_tril": scale_tril, "precision": precision}
+    given = [(kind, matrix) for kind, matrix in forms.items() if matrix is not None]
+    if len(given) != 1:
+        raise ValueError("give exactly one of cov, scale_tril and precision")
+    return given[0]

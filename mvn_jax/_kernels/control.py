@@ -1,0 +1,110 @@
+"""Control flow that works under every transformation.
+
+Inside `shard_map` the type of a value says along which axes it varies, and JAX wants the carry of
+a loop, or the branches of a choice, to agree on that. These wrappers see to it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mvn_jax._kernels.modes import is_staging, namespace
+from mvn_jax._types import PyTree, Scalar
+
+State = TypeVar("State")
+
+
+def repeat(
+    condition: Callable[[State], Any], body: Callable[[State], State], state: State
+) -> State:
+    """A while loop: Python's when eager, which compiles only what it meets, and else `lax`'s."""
+    if is_staging():
+        return while_loop(condition, lambda state: cast_like(body(state), state), state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def when(condition: Scalar, body: Callable[[State], State], state: State) -> State:
+    """`body(state)` if the condition holds. A `vmap` skips it if no member needs it."""
+    return repeat(lambda pair: pair[0], lambda pair: (False, body(pair[1])), (condition, state))[1]
+
+
+def each(function: Callable[[Any], PyTree], items: Any) -> PyTree:
+    """The stacked results for each of `items`, by Python's loop when eager."""
+    if is_staging():
+        return lax.map(function, items)
+    return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *map(function, items))
+
+
+def choose(condition: Scalar, chosen: State, otherwise: State) -> State:
+    if isinstance(condition, jax.Array):
+        return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    return chosen if condition else otherwise
+
+
+def while_loop(
+    condition: Callable[[State], Any], body: Callable[[State], State], state: State
+) -> State:
+    return lax.while_loop(condition, body, _settled(body, state))
+
+
+def fori_loop(count: Any, body: Callable[[Any, State], State], state: State) -> State:
+    return lax.fori_loop(0, count, body, _settled(lambda state: body(0, state), state))
+
+
+def switch(index: Scalar, branches: Sequence[Callable[..., Any]], *operands: PyTree) -> Any:
+    if len(branches) == 1:
+        return branches[0](*operands)
+    if _manual_axes():
+        results = [index, *(jax.eval_shape(branch, *operands) for branch in branches)]
+        branches = [lambda *args, run=run: varying_like(run(*args), results) for run in branches]
+    return lax.switch(index, branches, *operands)
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(value: jax.Array) -> jax.Array:
+    """The value itself or, under `vmap`, the largest of the batch.
+
+    A `switch` on this takes one branch for the whole batch, where it would otherwise take all.
+    """
+    return value
+
+
+@batch_max.def_vmap
+def _batch_max_rule(size: int, batched: list[bool], value: jax.Array) -> tuple[jax.Array, bool]:
+    return batch_max(value.max(axis=0) if batched[0] else value), False
+
+
+def varying_like(tree: State, others: PyTree) -> State:
+    """`tree`, marked as varying along every `shard_map` axis that it or `others` vary along."""
+    if not _manual_axes():
+        return tree
+    axes = frozenset().union(*map(_varying, jax.tree.leaves((tree, others))))
+    return jax.tree.map(lambda leaf: _vary(leaf, axes), tree)
+
+
+def cast_like(tree: State, model: State) -> State:
+    return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), tree, model)
+
+
+def _settled(body: Callable[[State], State], state: State) -> State:
+    if not _manual_axes():
+        return state
+    return varying_like(state, jax.eval_shape(body, state))
+
+
+def _manual_axes() -> tuple[Any, ...]:
+    return jax.sharding.get_abstract_mesh().manual_axes
+
+
+def _varying(leaf: Any) -> frozenset[Any]:
+    return jax.typeof(leaf).manual_axis_type.varying
+
+
+def _vary(leaf: Any, axes: frozenset[Any]) -> Any:
+    missing = tuple(axes - _varying(leaf))
+    return lax.pcast(leaf, missing, to="varying") if missing else leaf

@@ -1,0 +1,62 @@
+"""Which of JAX's settings and transformations are in force, and those that the formulas assume."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mvn_jax._types import PyTree
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def plain_rules(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run with NumPy's broadcasting, JAX's usual promotion, and no TF32 or bfloat16 products.
+
+    Every entry point needs this, and so does every custom derivative rule, which is traced later.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def leaves(tree: PyTree) -> list[Any]:
+    def is_opaque(node: Any) -> bool:  # JAX warns about iterators and frames as leaves
+        return isinstance(node, Iterable) and not isinstance(node, list | tuple | Mapping)
+
+    return jax.tree.leaves(tree, is_opaque)
+
+
+def namespace(*trees: PyTree) -> ModuleType:
+    """`jax.numpy` if there is any JAX array in the arguments, or else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves(tree))
+
+
+def is_staging() -> bool:
+    """Whether operations on constants are traced too, as they are inside `jit`."""
+    return isinstance(lax.stop_gradient(0.0), jax.core.Tracer)
+
+
+def constant(tree: PyTree) -> PyTree:
+    """`stop_gradient` that leaves NumPy arrays as they are."""
+    return jax.tree.map(
+        lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, tree
+    )

@@ -1,0 +1,75 @@
+"""Compiled programs for eager calls: quick to compile when small, and bounded in number."""
+
+import functools
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from mvn_jax._kernels.modes import is_staging, namespace, plain_rules
+from mvn_jax._types import PyTree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A program keeps up to 600 memory maps, and Linux ends a process at 65,530.
+_MOST_PROGRAMS = 48
+# Up to this many values in its arguments, a program takes longer to optimize than to run.
+_SMALL = 2**13
+
+_compiling_process: list[int] = []
+
+
+def program(function: Function) -> Function:
+    """`jit`, with static keyword arguments. An eager call gives its results as NumPy arrays."""
+
+    @functools.wraps(function)
+    def call(*args: PyTree, **static: Hashable) -> PyTree:
+        leaves, structure = jax.tree.flatten(args)
+        eager = not is_staging() and not any(isinstance(x, jax.core.Tracer) for x in leaves)
+        shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
+        refuse_forked_child()
+        results = _jitted(function, structure, shapes, tuple(static.items()), eager)(*leaves)
+        return jax.tree.map(np.asarray, results) if eager else results
+
+    return call  # type: ignore[return-value]
+
+
+def numpy_or_program(function: Function) -> Function:
+    """For a function that serves both kinds of array: NumPy's need no compilation."""
+    compiled = program(function)
+
+    @functools.wraps(function)
+    def call(*args: PyTree, **static: Hashable) -> PyTree:
+        return (function if namespace(args) is np else compiled)(*args, **static)
+
+    return call  # type: ignore[return-value]
+
+
+def refuse_forked_child() -> None:
+    """A child inherits JAX's locks but not its threads, and would wait for them forever."""
+    if _compiling_process and _compiling_process[0] != os.getpid():
+        raise RuntimeError(
+            "JAX cannot compute in a process that was forked after it started. Start the workers "
+            'with "spawn", as in multiprocessing.get_context("spawn").Pool()'
+        )
+    _compiling_process[:] = [os.getpid()]
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _jitted(
+    function: Callable[..., Any], structure: Any, shapes: Any, static: Any, eager: bool
+) -> Callable[..., Any]:
+    """One `jit` for each signature, so that dropping it frees its one program."""
+
+    def flat(*leaves: Any) -> PyTree:
+        return function(*structure.unflatten(leaves), **dict(static))
+
+    flat.__name__ = function.__name__
+    options: dict[str, Any] = {}
+    if eager and jax.__version_info__ < (0, 11):  # half the time; later releases lack the choice
+        options["xla_cpu_use_fusion_emitters"] = False
+    if eager and sum(int(np.prod(shape)) for shape, _ in shapes) <= _SMALL:
+        options["xla_backend_optimization_level"] = 0
+    return jax.jit(plain_rules(flat), compiler_options=options or None)

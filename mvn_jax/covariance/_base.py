@@ -1,0 +1,290 @@
+"""What every covariance can do. The defaults go through its dense Cholesky factor."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Bool, Float
+
+from mvn_jax._kernels import distances as tuned
+from mvn_jax._kernels import gaps, linalg, rounding, sums
+from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._kernels.sums import Residuals
+from mvn_jax._likelihood import log_density
+from mvn_jax._types import Array, Names, PyTree, pytree
+
+Rows = Float[Array, "... d"]
+Mask = Bool[Array, "... d"]
+Terms = tuple[Float[Array, "..."], Float[Array, "..."]]
+Indices = np.ndarray  # of columns
+RowMap = Callable[[Array], Array]  # a linear map of each row
+
+
+class Structure:
+    """A covariance S of shape (*batch, d, d). Its methods serve NumPy and JAX arrays alike.
+
+    A subclass gives `dense` and `terms`, and overrides what its structure makes cheaper.
+    """
+
+    ranks: ClassVar[tuple[int, ...]]  # of its arrays, without their batch axes
+    # 2 if it is held as S or its inverse, whose rounding counts with the square of the factor's.
+    rounding_power: ClassVar[int] = 2
+    columns: Names = None
+
+    def dense(self) -> Float[Array, "*batch d d"]:
+        raise NotImplementedError
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        """log det S and r^T S^-1 r, in the columns where `mask` is True. r is zero elsewhere."""
+        if mask is None:
+            return Cholesky(self.scale_tril()).terms(residuals)
+        xp, root = namespace(self, mask), self.scale_tril()
+        # The gaps become independent columns of variance one, which add nothing to either term.
+        both = mask[..., :, None] & mask[..., None, :]
+        padded = xp.where(both, linalg.times_transpose(root), xp.eye(self.width, dtype=root.dtype))
+        log_det, distance = Cholesky(linalg.cholesky(padded)).terms(residuals)
+        return log_det + 0 * constant(linalg.log_det_of_root(root)), distance  # NaN if S is invalid
+
+    def distances(self, residuals: Rows) -> Float[Array, "..."]:
+        return self.factored().terms(namespace(self, residuals).asarray(residuals))[1]
+
+    def log_det(self) -> Float[Array, "*batch"]:
+        return self.factored().terms(np.zeros(self.width, np.float32))[0]
+
+    # Shapes.
+
+    @property
+    def width(self) -> int:
+        return jax.tree.leaves(self)[0].shape[-self.ranks[0]]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        pairs = zip(jax.tree.leaves(self), self.ranks, strict=True)
+        return jnp.broadcast_shapes(*(leaf.shape[: leaf.ndim - rank] for leaf, rank in pairs))
+
+    def map_batch(self, function: Callable[[Array, int], Array]) -> Self:
+        """Apply `function(array, rank)` to each array."""
+        leaves, structure = jax.tree.flatten(self)
+        return structure.unflatten(map(function, leaves, self.ranks))
+
+    def checked(self) -> Self:
+        """Raise unless the shapes of its arrays fit together."""
+        return self
+
+    # Passes over many rows.
+
+    def factored(self) -> "Structure":
+        """The same matrix, in the form whose `terms` are the most accurate."""
+        return self
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        """The same matrix, with all the work done that blocks of rows can share."""
+        if not masked:
+            return (self.factored(),)
+        root = self.scale_tril()
+        usual = gaps.usual_widths(self.width, traced=namespace(root) is jnp)
+        return gaps.forms(root, widths or usual, safe=widths is None)
+
+    @property
+    def values_per_row(self) -> int:
+        return self.width
+
+    def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
+        """The weighted sum of the log-densities of rows (n, d)."""
+        if self.batch_shape:
+            return self.batch_total(residuals)
+        masked = residuals.mask is not None
+        return sums.total(log_densities, self.forms(masked, widths), residuals)
+
+    def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
+        """`function(form, residuals, mask)` for rows (n, d), of a matrix without batch axes."""
+        return sums.each_row(function, self.forms(residuals.mask is not None, None), residuals)
+
+    def batch_total(self, residuals: Residuals) -> Array:
+        """As `total`, for rows of any shape that the batch axes broadcast to."""
+        weights, mask = residuals.weights, residuals.mask
+        formed = residuals._replace(weights=None).formed()
+        if weights is None:
+            return log_densities(self.factored(), formed, mask).sum()
+        first_look = log_densities(constant(self).factored(), constant(formed), mask)
+        void = (weights.reshape(first_look.shape) == 0) & ~jnp.isfinite(first_look)
+
+        def without_slope(array: Array, rank: int) -> Array:  # or 0 x NaN would reach it
+            return jnp.where(void.reshape(*void.shape, *(1,) * rank), constant(array), array)
+
+        per_row = self.batch_shape == void.shape
+        covariance = self.map_batch(without_slope) if per_row else self
+        formed = jnp.where(void[..., None], 0, formed)
+        densities = log_densities(covariance.factored(), formed, mask)
+        return (weights * jnp.where(void, 0, densities)).sum()
+
+    # Algebra.
+
+    def scale_tril(self) -> Float[Array, "*batch d d"]:
+        return linalg.cholesky(self.dense())
+
+    def diagonal(self) -> Float[Array, "*batch d"]:
+        return linalg.diagonal(self.dense())
+
+    def inverse_diagonal(self) -> Float[Array, "*batch d"]:
+        return linalg.squared_norms(linalg.invert_lower(self.scale_tril()).mT)
+
+    def amplification(self, magnitude: Float[Array, " d"]) -> Array:
+        """By how much whitening magnifies a relative error in columns of these magnitudes."""
+        xp = namespace(self, magnitude)
+        growth = magnitude * xp.sqrt(self.inverse_diagonal())
+        return xp.where(xp.isnan(growth), xp.inf, growth).max()
+
+    def solve(self, rows: Rows) -> Rows:
+        """S^-1 r for each row."""
+        inverse_root = linalg.invert_lower(self.scale_tril())
+        return linalg.rows_times(linalg.rows_times(rows, inverse_root.mT), inverse_root)
+
+    def root(self) -> RowMap:
+        """z to C z, for a square C with C C^T = S. The map is a pytree."""
+        return Partial(_times_root, self.scale_tril())
+
+    def draw(self, normal: Callable[[int], Array]) -> Rows:
+        """Rows of this covariance, from `normal(k)`, which gives k standard normals for each."""
+        return self.root()(normal(self.width))
+
+    def trace_against(self, other: "Structure") -> Float[Array, "*batch"]:
+        """tr(other^-1 S)."""
+        return other.column_distances(self.scale_tril())
+
+    def column_distances(self, matrix: Float[Array, "*batch d k"]) -> Float[Array, "*batch"]:
+        """tr(M^T S^-1 M)."""
+        return self.map_batch(_with_batch_axis).distances(matrix.mT).sum(axis=-1)
+
+    # Marginal and conditional distributions.
+
+    def take(self, kept: Indices) -> "Structure":
+        """The covariance of these columns."""
+        return Cholesky(linalg.triangular_root(self.scale_tril()[..., kept, :].mT))
+
+    def given(self, seen: Indices, rest: Indices) -> tuple[RowMap, "Structure"]:
+        """The map from residuals in `seen` to those expected in `rest`, and what is left of S."""
+        root, count = self.take(np.concatenate([seen, rest])).scale_tril(), len(seen)
+
+        def regress(residuals: Array) -> Array:
+            z = linalg.whiten(root[..., :count, :count], residuals)
+            return linalg.rows_times(z, root[..., count:, :count].mT)
+
+        return regress, Cholesky(root[..., count:, count:])
+
+    def conditional(self, residuals: Float[Array, "n d"], mask: Mask) -> tuple[Array, Array]:
+        """The expected residuals, and their variances, given each row's observed cells."""
+        xp, root = namespace(self, residuals), self.scale_tril()
+        if self.batch_shape:
+            return gaps.ByFactor(root).conditional(residuals, mask)
+        *few, _ = gaps.usual_widths(self.width, traced=xp is jnp)
+        forms = gaps.forms(root, (*few, self.width), safe=True)
+        filled, variances = sums.each_row(_conditional, forms, _as_they_are(residuals, mask))
+        return filled, xp.where(mask.any(axis=1, keepdims=True), variances, self.diagonal())
+
+
+class Marginalizing(Structure):
+    """A structure that survives leaving columns out, so that gaps need no dense matrix."""
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        return (self,)
+
+
+@pytree
+class Cholesky(Structure):
+    """S = L L^T, which keeps twice the digits of S in the directions of small variance."""
+
+    factor: Float[Array, "*batch d d"]
+
+    ranks = (2,)
+    rounding_power = 1
+
+    def dense(self) -> Array:
+        return linalg.times_transpose(self.factor)
+
+    def scale_tril(self) -> Array:
+        return self.factor
+
+    def diagonal(self) -> Array:
+        return linalg.squared_norms(self.factor)
+
+    def amplification(self, magnitude: Float[Array, " d"]) -> Array:
+        if self.batch_shape:
+            return super().amplification(magnitude)
+        return rounding.amplification(self.factor, magnitude)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        if mask is not None:
+            return super().terms(residuals, mask)
+        return linalg.log_det_of_root(self.factor), tuned.any_distances(residuals, self.factor)
+
+    def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
+        if not tuned.suits(residuals, self.factor):
+            return super().total(residuals, widths)
+        weights = residuals.weights
+        n = tuned.count(residuals.rows, self.factor.dtype) if weights is None else weights.sum()
+        distance = tuned.total_distance(residuals.rows, weights, residuals.mean, self.factor)
+        return log_density(n * self.width, n * linalg.log_det_of_root(self.factor), distance)
+
+    def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
+        if not tuned.suits(residuals, self.factor):
+            return super().each(function, residuals)
+        return function(_Centring(self.factor, residuals.mean), residuals.rows, None)
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        if masked:
+            return super().forms(masked, widths)
+        return (_Whitener(linalg.invert_lower(self.factor).T, linalg.log_det_of_root(self.factor)),)
+
+
+@pytree
+class _Whitener(Structure):
+    matrix: Float[Array, "d d"]
+    log_determinant: Array
+
+    ranks = (2, 0)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        return self.log_determinant, linalg.squared_norms(residuals @ self.matrix)
+
+
+@dataclasses.dataclass
+class _Centring:
+    """Takes rows for residuals: the tuned pass subtracts the mean itself."""
+
+    factor: Any
+    mean: Any
+
+    def terms(self, rows: Any, mask: None) -> Terms:
+        return linalg.log_det_of_root(self.factor), tuned.distances(rows, self.mean, self.factor)
+
+
+def log_densities(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
+    log_det, distance = form.terms(residuals, mask)
+    cells = residuals.shape[-1] if mask is None else mask.sum(axis=-1, dtype=distance.dtype)
+    return log_density(cells, log_det, distance)
+
+
+def squared_distances(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
+    return form.terms(residuals, mask)[1]
+
+
+def _conditional(form: Any, residuals: Rows, mask: Mask | None) -> tuple[Array, Array]:
+    return form.conditional(residuals, mask)
+
+
+def _as_they_are(residuals: Array, mask: Array) -> Residuals:
+    return Residuals(residuals, np.zeros(residuals.shape[1], residuals.dtype), mask=mask)
+
+
+def _times_root(root: Array, rows: Array) -> Array:
+    return linalg.rows_times(rows, root.mT)
+
+
+def _with_batch_axis(array: Array, rank: int) -> Array:
+    """A last batch axis of length one, if there are any."""
+    return namespace(array).expand_dims(array, -rank - 1) if array.ndim > rank else array

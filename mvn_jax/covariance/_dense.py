@@ -1,0 +1,123 @@
+"""A covariance given as a matrix, or as its inverse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jaxtyping import Float
+
+from mvn_jax._kernels import linalg
+from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._types import Array, pytree
+from mvn_jax.covariance._base import Cholesky, Indices, Mask, Rows, Structure, Terms
+
+
+@pytree
+class Dense(Structure):
+    """Its `terms` go through the inverse, whose derivatives are the cheapest."""
+
+    matrix: Float[Array, "*batch d d"]
+
+    ranks = (2,)
+
+    def dense(self) -> Array:
+        return self.matrix
+
+    def scale_tril(self) -> Array:
+        return linalg.cholesky((self.matrix + self.matrix.mT) / 2)
+
+    def factored(self) -> Structure:
+        return Cholesky(self.scale_tril())
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        if mask is not None:
+            return super().terms(residuals, mask)
+        return _Inverse(*invert(self.matrix)).terms(residuals)
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        return super().forms(masked, widths) if masked else (_Inverse(*invert(self.matrix)),)
+
+    def solve(self, rows: Rows) -> Rows:
+        return linalg.rows_times(rows, invert(self.matrix)[0])
+
+
+@pytree
+class Precision(Structure):
+    inverse: Float[Array, "*batch d d"]
+
+    ranks = (2,)
+
+    def dense(self) -> Array:
+        return invert(self.inverse)[0]
+
+    def scale_tril(self) -> Array:
+        # Factoring with the axes reversed gives S^-1 = U U^T with U upper, and L = U^-T.
+        backward = ((self.inverse + self.inverse.mT) / 2)[..., ::-1, ::-1]
+        return linalg.invert_lower(linalg.cholesky(backward)[..., ::-1, ::-1].mT)
+
+    def factored(self) -> Structure:
+        return Cholesky(self.scale_tril())
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        if mask is not None:
+            return super().terms(residuals, mask)
+        return self.forms(False, None)[0].terms(residuals)
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        if masked:
+            return super().forms(masked, widths)
+        return (_Inverse(self.inverse, -invert(self.inverse)[1]),)
+
+    def inverse_diagonal(self) -> Array:
+        return linalg.diagonal(self.inverse)
+
+    def solve(self, rows: Rows) -> Rows:
+        return linalg.rows_times(rows, self.inverse)
+
+
+class FromEntries(Structure):
+    """A structure that can give the covariance of some columns without forming that of all."""
+
+    def entries(self, kept: Indices) -> Array:
+        raise NotImplementedError
+
+    def dense(self) -> Array:
+        return self.entries(namespace().arange(self.width))
+
+    def take(self, kept: Indices) -> Structure:
+        return Dense(self.entries(kept))
+
+
+@pytree
+class _Inverse(Structure):
+    inverse: Float[Array, "*batch d d"]
+    log_determinant: Array
+
+    ranks = (2, 0)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        pull = linalg.rows_times(residuals, self.inverse)
+        return self.log_determinant, (pull * residuals).sum(axis=-1)
+
+
+def invert(matrix: Float[Array, "*batch d d"]) -> tuple[Array, Array]:
+    """The inverse and the log-determinant of a positive-definite matrix."""
+    symmetric = (matrix + matrix.mT) / 2
+    return _differentiable(symmetric) if isinstance(matrix, jax.Array) else _invert(symmetric)
+
+
+@plain_rules
+def _invert(matrix: Array) -> tuple[Array, Array]:
+    root = linalg.cholesky(matrix)
+    inverse_root = linalg.invert_lower(root)
+    return inverse_root.mT @ inverse_root, linalg.log_det_of_root(root)
+
+
+_differentiable = jax.custom_jvp(_invert)
+
+
+@_differentiable.defjvp
+@plain_rules
+def _invert_jvp(primals: Any, tangents: Any) -> Any:
+    (inverse, _), (change,) = both = _differentiable(*primals), tangents
+    return both[0], (-inverse @ change @ inverse, (inverse * change).sum(axis=(-2, -1)))

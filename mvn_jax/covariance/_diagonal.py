@@ -1,0 +1,98 @@
+"""Independent columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from mvn_jax._arrays.labels import strip_labels
+from mvn_jax._kernels import linalg
+from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._types import Array, Names, pytree, static
+from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
+
+
+@pytree
+class Diagonal(Structure):
+    """The covariance diag(variances), for `variances` of shape (..., d). A row costs O(d).
+
+    >>> Diagonal([1.0, 4.0]).dense().tolist()
+    [[1.0, 0.0], [0.0, 4.0]]
+    """
+
+    variances: Float[Array, "*batch d"]
+    columns: Names = static(default=None)
+
+    ranks = (1,)
+    rounding_power = 1
+
+    def __post_init__(self) -> None:
+        strip_labels(self, variances=-1)
+
+    def checked(self) -> Self:
+        if not getattr(self.variances, "ndim", 0):
+            raise ValueError("Diagonal takes variances of shape (..., d); for one, give the number")
+        return self
+
+    def dense(self) -> Array:
+        return linalg.diagonal_matrix(self.variances)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        return self.forms(mask is not None, None)[0].terms(residuals, mask)
+
+    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
+        return (_Reciprocal(*reciprocal_and_log(self.variances)),)
+
+    def scale_tril(self) -> Array:
+        return linalg.diagonal_matrix(self.variances**0.5)
+
+    def diagonal(self) -> Array:
+        return self.variances
+
+    def inverse_diagonal(self) -> Array:
+        return 1 / self.variances
+
+    def solve(self, rows: Rows) -> Rows:
+        return rows / self.variances
+
+    def root(self) -> RowMap:
+        return Partial(_scale, self.variances**0.5)
+
+    def trace_against(self, other: Structure) -> Array:
+        return (self.variances * other.inverse_diagonal()).sum(axis=-1)
+
+    def take(self, kept: Indices) -> Structure:
+        return Diagonal(self.variances[..., kept])
+
+    def given(self, seen: Indices, rest: Indices) -> tuple[Callable[[Array], Array], Structure]:
+        def regress(residuals: Array) -> Array:
+            return namespace(residuals).zeros((*residuals.shape[:-1], len(rest)), residuals.dtype)
+
+        return regress, self.take(rest)
+
+    def conditional(self, residuals: Array, mask: Mask) -> tuple[Array, Array]:
+        return residuals, ~mask * self.variances
+
+
+@pytree
+class _Reciprocal(Structure):
+    precisions: Float[Array, "*batch d"]
+    logs: Float[Array, "*batch d"]
+
+    ranks = (1, 1)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        logs = self.logs if mask is None else mask * self.logs
+        return logs.sum(axis=-1), (residuals * residuals * self.precisions).sum(axis=-1)
+
+
+def reciprocal_and_log(variances: Array) -> tuple[Array, Array]:
+    """Taken relative to their own value, as second derivatives would overflow at 1e-160."""
+    xp, unit = namespace(variances), constant(variances)
+    ratio = variances / unit
+    return 1 / ratio / unit, xp.log(ratio) + xp.log(unit)
+
+
+def _scale(spread: Array, rows: Array) -> Array:
+    return rows * spread

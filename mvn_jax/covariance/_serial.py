@@ -1,0 +1,136 @@
+"""Columns with their own spreads and one correlation parameter. A row costs O(d), gaps or not."""
+
+import jax
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from mvn_jax._kernels import control
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._types import Array, pytree
+from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Terms
+from mvn_jax.covariance._dense import FromEntries
+
+
+@pytree
+class _Serial(Marginalizing, FromEntries):
+    spread: Float[Array, "*batch d"]
+    rho: Float[Array, "*batch"]
+
+    ranks = (1, 0)
+
+    def entries(self, kept: Indices) -> Array:
+        spread, lags = self.spread[..., kept], np.abs(kept[:, None] - kept)
+        return spread[..., :, None] * spread[..., None, :] * self.correlations(lags)
+
+    def correlations(self, lags: np.ndarray) -> Array:
+        raise NotImplementedError
+
+    def diagonal(self) -> Array:
+        return self.spread**2
+
+    def _standardized(self, residuals: Rows, mask: Mask | None) -> tuple[Array, Array, Array]:
+        """The residuals in standard units, the log det of those units, and rho to broadcast."""
+        logs = 2 * namespace(self).log(self.spread)
+        log_det = (logs if mask is None else mask * logs).sum(axis=-1)
+        return residuals / self.spread, log_det, self.rho[..., None]
+
+
+@pytree
+class Equicorrelated(_Serial):
+    """Every pair of columns has the correlation rho.
+
+    The average of k columns has the variance (1 + (k - 1) rho) / k, and each contrast 1 - rho.
+    """
+
+    def correlations(self, lags: np.ndarray) -> Array:
+        return namespace(self).where(lags == 0, 1, self.rho[..., None, None])
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        xp, (z, log_det, _) = namespace(self, residuals), self._standardized(residuals, mask)
+        count = self.width if mask is None else xp.maximum(mask.sum(axis=-1, dtype=z.dtype), 1)
+        average = z.sum(axis=-1) / count
+        contrasts = z - average[..., None] * (1 if mask is None else mask)
+        along, across = 1 + (count - 1) * self.rho, 1 - self.rho
+        log_det = log_det + xp.log(along) + (count - 1) * xp.log(across)
+        log_det = log_det + 0 * xp.log(1 + (self.width - 1) * self.rho)  # NaN if S is invalid
+        return log_det, count * average**2 / along + (contrasts**2).sum(axis=-1) / across
+
+    def inverse_diagonal(self) -> Array:
+        (along, across), d = self._eigenvalues(), self.width
+        return (1 / along + (d - 1) / across) / d / self.spread**2
+
+    def solve(self, rows: Rows) -> Rows:
+        along, across = self._eigenvalues()
+        return _rescale(1 / self.spread, 1 / along, 1 / across, rows / self.spread)
+
+    def root(self) -> RowMap:
+        return Partial(_rescale, self.spread, *(value**0.5 for value in self._eigenvalues()))
+
+    def _eigenvalues(self) -> tuple[Array, Array]:
+        rho = self.rho[..., None]
+        return 1 + (self.width - 1) * rho, 1 - rho
+
+
+def _rescale(spread: Array, along: Array, across: Array, rows: Array) -> Array:
+    average = rows.mean(axis=-1, keepdims=True)
+    return spread * (along * average + across * (rows - average))
+
+
+@pytree
+class Autoregressive(_Serial):
+    """Columns i and j have the correlation rho^|i - j|: each depends only on the last one seen."""
+
+    def correlations(self, lags: np.ndarray) -> Array:
+        return self.rho[..., None, None] ** lags.astype(np.int32)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        xp, (z, log_det, rho) = namespace(self, residuals), self._standardized(residuals, mask)
+        index = xp.arange(self.width, dtype=np.int32)
+        if mask is None:
+            slope, last = xp.where(index > 0, rho, 0), _shifted(z, 0)
+        else:
+            seen = _shifted(xp.where(mask, index, -1), -1)
+            seen = np.maximum.accumulate(seen, -1) if xp is np else lax.cummax(seen, seen.ndim - 1)
+            slope = xp.where(mask & (seen >= 0), rho ** (index - seen), 0)
+            last = xp.take_along_axis(z, xp.broadcast_to(xp.maximum(seen, 0), z.shape), axis=-1)
+        left = (1 - slope) * (1 + slope)
+        log_det = log_det + xp.log(left).sum(axis=-1) + 0 * xp.log(1 - self.rho**2)
+        return log_det, ((z - slope * last) ** 2 / left).sum(axis=-1)
+
+    def inverse_diagonal(self) -> Array:
+        rho, index = self.rho[..., None], np.arange(self.width)
+        neighbours = (index > 0).astype(np.int8) + (index < self.width - 1)
+        return (1 + (neighbours - 1) * rho**2) / (1 - rho**2) / self.spread**2
+
+    def solve(self, rows: Rows) -> Rows:
+        z, rho = rows / self.spread, self.rho[..., None]
+        beside = _shifted(z, 0) + _shifted(z[..., ::-1], 0)[..., ::-1]
+        return self.inverse_diagonal() * rows - rho / (1 - rho**2) * beside / self.spread
+
+    def root(self) -> RowMap:
+        return Partial(_recursion, self.spread, self.rho)
+
+
+def _shifted(rows: Array, first: int) -> Array:
+    widths = [(0, 0)] * (rows.ndim - 1) + [(1, 0)]
+    return namespace(rows).pad(rows[..., :-1], widths, constant_values=first)
+
+
+def _recursion(spread: Array, rho: Array, noise: Array) -> Array:
+    """x_j = rho x_(j-1) + sqrt(1 - rho^2) z_j, by doubling the reach of each pass."""
+    xp, d = namespace(spread, noise), noise.shape[-1]
+    rho, index = rho[..., None], xp.arange(d)
+    rows = noise * xp.where(index > 0, (1 - rho**2) ** 0.5, 1)
+
+    def extend(turn: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (rows, slope), reach = state, 1 << turn
+        return rows + xp.where(index >= reach, slope * xp.roll(rows, reach, -1), 0), slope**2
+
+    state, turns = (rows, rho), (d - 1).bit_length()
+    if isinstance(rows, jax.Array):
+        return spread * control.fori_loop(turns, extend, state)[0]
+    for turn in range(turns):
+        state = extend(turn, state)
+    return spread * state[0]
