@@ -15,6 +15,9 @@ from ._fit import fit as fit
 from ._impute import impute as impute
 from ._inference import compare as compare
 from ._inference import standard_errors as standard_errors
+from ._io.table import Table as Table
+from ._io.table import read as read
+from ._io.text import as_flags as as_flags
 from ._results import Fit as Fit
 from ._results import Report as Report
 from ._results import Verdict as Verdict

@@ -221,6 +221,6 @@ import mvn_jax as mvn
 [getattr(mvn, name) for name in mvn.__all__]
 mvn.fit([0.0, 1.0])
 assert before.items() <= dict(jax.config.values).items()
-print(sorted({"matplotlib", "duckdb", "pyarrow", "pandas", "sklearn", "tqdm"} & set(sys.modules)))
+print(sorted({"matplotlib", "pyarrow", "pandas", "sklearn", "tqdm"} & set(sys.modules)))
 """
     assert python("-c", code) == "[]\n"

@@ -9,10 +9,14 @@ from benchmarks.data import sample
 from tests.support import assert_close
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "summary-v1.npz"
+VERSION_2 = VERSION_1.with_name("summary-v2.npz")
 
 
-def test_a_version_1_file_opens_whole():
-    summary = mvn.Summary.load(VERSION_1)
+@pytest.mark.parametrize(("path", "bits"), [(VERSION_1, [52, 52]), (VERSION_2, [23, 52])])
+def test_every_version_opens_whole(path, bits):
+    (moments,) = mvn.read(path).pieces()
+    assert (-np.log2(moments.epsilon)).tolist() == bits
+    summary = mvn.Summary.load(path)
     assert (summary.n, summary.rows, summary.empty_rows, summary.columns) == (
         8,
         4,
@@ -55,7 +59,10 @@ def test_every_truncation_and_flipped_byte_is_an_error_or_harmless(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
+        ({"version": 2}, "damaged"),
+        ({"version": 2, "epsilon": np.zeros(2)}, "damaged"),
+        ({"version": 2, "epsilon": np.full(3, 1e-7)}, "damaged"),
         ({"format": "other"}, "not a stored summary"),
         ({"mean": np.ones(3)}, "damaged"),
         ({"n": np.array([{}])}, "not a stored summary"),

@@ -14,7 +14,6 @@ from benchmarks.convergence import baseline, grid, methods, report, scaling
 from mvn_jax._cli.arguments import names
 from mvn_jax._cli.commands import to_json
 from mvn_jax._extras import require
-from mvn_jax._io import Selection, open_table
 
 
 class Plan(NamedTuple):
@@ -67,9 +66,9 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def read_rows(path: str, exclude: tuple[str, ...]) -> np.ndarray:
-    table = open_table([path], Selection(exclude=exclude))
+    table = mvn.read(path, exclude=exclude)
     rows = np.concatenate(
-        [np.empty((0, len(table.columns))), *(chunk.values for chunk in table.chunks())]
+        [np.empty((0, len(table.columns))), *(chunk.values for chunk in table.pieces())]
     )
     mvn.closed_form(rows)  # the gap is measured against it, so it has to exist
     return rows[~np.isnan(rows).all(axis=1)]

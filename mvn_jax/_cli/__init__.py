@@ -45,9 +45,10 @@ def _run(arguments: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, OSError, ImportError, MemoryError) as error:
+        from mvn_jax import as_flags
         from mvn_jax._status import ConvergenceError, NoMaximumError
 
-        message = str(error) or "out of memory"
+        message = as_flags(error) or "out of memory"
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
         print(f"mvn-jax: {message}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import argparse
 import csv
 
-FILES = "CSV or TSV (also gzipped), Parquet, .npy, a stored .npz summary, or - for standard input"
+FILES = "text (also gzipped), Parquet, .npy, a stored .npz summary, or - for standard input"
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -70,6 +70,8 @@ def _reading() -> argparse.ArgumentParser:
         help="more codes for a gap, as in --missing=-999,-99",
     )
     add("--weights", metavar="COLUMN", help="a column of frequency weights")
+    add("--encoding", default="utf-8", metavar="NAME", help="of text, such as cp1252 or utf-16")
+    add("--n", type=int, metavar="N", help="FILE is the covariance or correlation matrix of N rows")
     return group
 
 

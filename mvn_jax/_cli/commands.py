@@ -13,13 +13,12 @@ from mvn_jax._cli import checks, choices, inputs
 from mvn_jax._cli.inputs import Input, note
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.placement import host_float64
-from mvn_jax._data.sources import is_stored_summary
 from mvn_jax._display import tables
 from mvn_jax._display.tables import counted
 from mvn_jax._extras import require
 from mvn_jax._fitting import failures
 from mvn_jax._inference import errors_after
-from mvn_jax._io import atomic_write, write_filled
+from mvn_jax._io.atomic import atomic_write
 from mvn_jax._literal import SAMPLE_VALUES, literal_run
 from mvn_jax._verify import examine, with_literal_run
 
@@ -29,7 +28,7 @@ _DEVICE = {"device": "cpu", "precision": "float64"}  # files come in chunks too 
 def fit(arguments: argparse.Namespace) -> int:
     optimizer = _optimizer(arguments)
     _check_plot(arguments)
-    source = inputs.read(arguments, SAMPLE_VALUES if arguments.plot else 0)
+    source = inputs.read(inputs.open_table(arguments), SAMPLE_VALUES if arguments.plot else 0)
     result = _fit(source.dataset, arguments, optimizer)
     examination = examine(source.dataset, result)
     report, errors = examination.report, None
@@ -61,7 +60,7 @@ def verify(arguments: argparse.Namespace) -> int:
     optimizer = _optimizer(arguments)
     _check_plot(arguments)
     source = (
-        inputs.read(arguments, SAMPLE_VALUES)
+        inputs.read(inputs.open_table(arguments), SAMPLE_VALUES)
         if arguments.files
         else inputs.seeded_sample(SAMPLE_VALUES)
     )
@@ -98,7 +97,7 @@ def summarize(arguments: argparse.Namespace) -> int:
     if not arguments.output.lower().endswith(".npz"):
         raise ValueError(f"a summary is an .npz file: name it *.npz, not {arguments.output}")
     _check_output(arguments.output, arguments.files)
-    dataset = inputs.read(arguments, complete_only=True).dataset
+    dataset = inputs.read(inputs.open_table(arguments), complete_only=True).dataset
     mvn.summarize(dataset).save(arguments.output)
     size = f"{counted(dataset.used_rows, 'row')} of {counted(dataset.width, 'column')}"
     note(f"Stored {size} in {arguments.output}.")
@@ -106,11 +105,11 @@ def summarize(arguments: argparse.Namespace) -> int:
 
 
 def impute(arguments: argparse.Namespace) -> int:
-    (path,) = arguments.files
-    if path == "-" or is_stored_summary(path):
-        raise ValueError("impute reads its rows twice, so it needs a file of rows")
+    table = inputs.open_table(arguments)
+    if not table.rows_only:
+        raise ValueError("impute needs a file of rows, not a summary or a matrix")
     _check_output(arguments.output, arguments.files)
-    dataset = inputs.read(arguments).dataset
+    dataset = inputs.read(table).dataset
     result = _fit(dataset, arguments, _optimizer(arguments))
     if not result.converged:
         return 1
@@ -118,10 +117,7 @@ def impute(arguments: argparse.Namespace) -> int:
         raise mvn.ConvergenceError(
             f"nothing was written, because the fit is not a maximum: {verdict}"
         )
-    selection = inputs.selection_of(arguments)
-    cells = write_filled(
-        path, arguments.output, selection, lambda values: mvn.impute(values, result)
-    )
+    cells = table.write_filled(arguments.output, lambda values: mvn.impute(values, result))
     note(f"Filled {counted(cells, 'cell')} and wrote {arguments.output}.")
     return 0
 

@@ -148,14 +148,15 @@ class Summary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file, atomically."""
-        storage.save(
-            path, {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        )
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        epsilon = np.full(self.mean.shape, float(jnp.finfo(self.root.dtype).eps))
+        storage.save(path, fields | {"epsilon": epsilon})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote, as float64 NumPy arrays."""
-        return cls(**storage.load(path))
+        fields = storage.load(path)
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
 
 
 def column_order(

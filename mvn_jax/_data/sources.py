@@ -1,5 +1,6 @@
 """Every kind of host data as a stream of pieces: chunks of rows, and stored summaries."""
 
+import logging
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 
 from mvn_jax._core.summary import Summary, column_order
 from mvn_jax._data.arrays import Names, as_numbers, as_table, check_width, is_frame
-from mvn_jax._io import Selection, Table, open_table, storage
+from mvn_jax._io.moments import Moments
+from mvn_jax._io.table import Table, read
 from mvn_jax._kernels.weights import check_weights
 
 CHUNK_VALUES = 2**20
@@ -57,27 +59,31 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def is_stored_summary(path: Any) -> bool:
-    """By its content, or by its name: then a damaged one gets the right error."""
-    return os.fspath(path).lower().endswith(".npz") or storage.holds_summary(path)
-
-
-def table_pieces(table: Table) -> Iterator[Chunk]:
+def _table_pieces(table: Table) -> Iterator[Piece]:
     check_width((None, len(table.columns)))
-    yield Chunk(np.empty((0, len(table.columns))), None, table.columns)
-    for chunk in table.chunks():
-        yield Chunk(*chunk, table.columns)
+    if table.rows_only:
+        yield Chunk(np.empty((0, len(table.columns))), None, table.labels)
+    for piece in table.pieces():
+        if isinstance(piece, Moments):
+            yield Summary(*piece[:5], table.labels)
+        else:
+            yield Chunk(piece.values, piece.weights, table.labels)
 
 
 def _unweighted_pieces(data: Any, weights_column: str | None) -> Iterator[Piece]:
     if isinstance(data, Summary) and weights_column is not None:
         raise ValueError("a Summary has no rows to weight; give the weights to summarize")
+    if isinstance(data, Table) and weights_column is not None:
+        raise ValueError("name the column of weights in mvn.read")
     if isinstance(data, Summary | Chunk):
         yield data
-    elif is_path(data):
-        yield from _file_pieces([data], weights_column)
-    elif isinstance(data, list | tuple) and data and all(map(is_path, data)):
-        yield from _file_pieces(data, weights_column)
+    elif isinstance(data, Table):
+        yield from _table_pieces(data)
+    elif is_path(data) or (isinstance(data, list | tuple) and data and all(map(is_path, data))):
+        table = read(data, weights=weights_column)
+        yield from _table_pieces(table)
+        for note in table.notes:  # the caller has no table to ask
+            logging.getLogger("mvn_jax").warning("%s", note)
     elif _is_stream(data):
         yield from _stream_pieces(data, weights_column)
     elif isinstance(data, np.memmap):
@@ -89,7 +95,7 @@ def _unweighted_pieces(data: Any, weights_column: str | None) -> Iterator[Piece]
 def _is_stream(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and (
-            isinstance(data[0], Summary) or len(getattr(data[0], "shape", ())) == 2
+            isinstance(data[0], Summary | Table) or len(getattr(data[0], "shape", ())) == 2
         )
     return isinstance(data, Iterable) and not (hasattr(data, "__array__") or isinstance(data, dict))
 
@@ -101,7 +107,7 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
             getattr(item, "shape", None)
             or (np.shape(item) if type(item) in (list, tuple) else None)
         )
-        if isinstance(item, Summary | Chunk) or is_path(item):
+        if isinstance(item, Summary | Chunk | Table) or is_path(item):
             yield from _unweighted_pieces(item, weights_column)
         else:
             yield _chunk(item, weights_column)
@@ -111,29 +117,6 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
             f"the iterator gave {count:,} vectors of length {shape[0]}, which could be rows or "
             f"pieces of one column; yield arrays of shape (1, {shape[0]}) or ({shape[0]}, 1)"
         )
-
-
-def _file_pieces(paths: Sequence[Any], weights_column: str | None) -> Iterator[Piece]:
-    stored = [path for path in paths if is_stored_summary(path)]
-    tables = [path for path in paths if path not in stored]
-    first: Any = None
-    if tables:
-        first = open_table(tables, Selection(weights=weights_column))
-        yield from table_pieces(first)
-    for path in stored:
-        summary = Summary.load(path)
-        first = first or summary
-        yield from _unweighted_pieces(matched(summary, first, path), weights_column)
-
-
-def matched(summary: Summary, first: Any, path: Any) -> Summary:
-    """Check a stored summary against the first table or summary, to name a file that differs."""
-    width = len(first.columns or first.mean)
-    try:
-        column_order(summary.columns, len(summary.mean), first.columns, width)
-    except ValueError as error:
-        raise ValueError(f"{path} does not match the other files: {error}") from None
-    return summary
 
 
 def _mapped_pieces(data: np.memmap, weights_column: str | None) -> Iterator[Chunk]:

@@ -12,22 +12,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mvn_jax._io.notation import AMBIGUOUS, NUMBER, PADDING
-from mvn_jax._io.source import Source
+from mvn_jax._io.notation import AMBIGUOUS, BLANK, NUMBERS, PADDING, SPACERS, number_pattern
+from mvn_jax._io.source import Block, Source
 
 
 class ArrowSource(Source):
     """A source whose blocks are Arrow tables."""
 
-    def numbers(self, block: pa.Table, columns: Sequence[int], start: int) -> np.ndarray:
-        values = np.empty((len(block), len(columns)), order="F")
-        for out, cells, column in zip(values.T, block.columns, columns, strict=True):
-            if is_numeric(cells.type) or pa.types.is_boolean(cells.type):
-                _copy(cells.cast(pa.float64(), safe=False), out)
-            else:
-                self._parse(cells, out, column, start)
-            self.notation.blank_codes(out, single=cells.type == pa.float32())
+    def look_further(self, columns: Sequence[int]) -> None:
+        for block in self.blocks(columns):
+            for cells, j in zip(block.cells.columns, columns, strict=True):
+                if self.kinds[j] == BLANK and cells.type == pa.string():
+                    self.kinds[j] = self.notation.kind(as_utf8(cells).to_pylist())
+                elif self.kinds[j] == BLANK:
+                    values = self._convert(cells, np.empty(len(cells)), j, block.start)
+                    self.kinds[j] = BLANK if np.isnan(values).all() else NUMBERS
+            if all(self.kinds[j] != BLANK for j in columns):
+                return
+
+    def numbers(self, block: Block, columns: Sequence[int]) -> np.ndarray:
+        values = np.empty((len(block.cells), len(columns)), order="F")
+        for out, cells, column in zip(values.T, block.cells.columns, columns, strict=True):
+            self._convert(cells, out, column, block.start)
         return values
+
+    def _convert(
+        self, cells: pa.ChunkedArray, out: np.ndarray, column: int, start: int
+    ) -> np.ndarray:
+        if is_numeric(cells.type) or pa.types.is_boolean(cells.type):
+            _copy(cells.cast(pa.float64(), safe=False), out)
+        else:
+            self._parse(cells, out, column, start)
+        self.notation.blank_codes(out, stored_as(cells.type))
+        return out
 
     def _parse(self, cells: pa.ChunkedArray, out: np.ndarray, column: int, start: int) -> None:
         try:
@@ -35,24 +52,40 @@ class ArrowSource(Source):
         except pa.ArrowException:
             problem = "it holds no numbers. Leave the column out."
             raise self.cell_error(start, column, problem) from None
-        decimal = self.notation.decimal
+        decimal, thousands = self.notation.decimal, self.notation.thousands
         if decimal != ",":
             with suppress(pa.ArrowInvalid):  # Most columns need no cleaning.
                 cells[:64].cast(pa.float64())  # A cast does not stop at its first failure.
                 return _copy(cells.cast(pa.float64()), out)
 
-        cells = pc.replace_substring(pc.utf8_trim(cells, PADDING), "\u2212", "-")
-        foreign = {".": ".*,.*", ",": r".*\..*", "": AMBIGUOUS}[decimal]
-        good = matches(cells, NUMBER) & ~matches(cells, foreign)
+        # This byte is a no-break space in every Windows code page, and Excel puts it in numbers.
+        cells = pc.utf8_trim(pc.replace_substring(as_utf8(cells), r"\xa0", " "), PADDING)
+        good = matches(cells, number_pattern(decimal or ".,", thousands))
+        if not decimal:
+            good &= ~matches(cells, AMBIGUOUS)
         gaps = matches(cells, "|".join(map(re.escape, self.notation.gap_words)))
         bad = ~(good | gaps | _flags(cells.is_null()))
         if bad.any():
             row = int(bad.argmax())
             raise self.cell_error(start + row, column, self.notation.complaint(cells[row].as_py()))
-        parsed = np.empty(good.sum())
-        plain = pc.replace_substring(cells.filter(from_numpy(good)), ",", ".")
+        parsed, plain = np.empty(good.sum()), cells.filter(from_numpy(good))
+        plain = pc.replace_substring_regex(plain, f"[{thousands}{SPACERS}]", "")
+        plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-")
         _copy(plain.cast(pa.float64()), parsed)
         out[good], out[~good] = parsed, np.nan
+
+
+def as_utf8(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Cells of a text file hold its bytes unchecked, and some kernels need valid text."""
+    try:
+        return cells.cast(pa.binary()).cast(pa.string())
+    except pa.ArrowInvalid:
+        raw = cells.cast(pa.binary()).to_pylist()
+        return pa.chunked_array([[cell.decode(errors="backslashreplace") for cell in raw]])
+
+
+def stored_as(kind: pa.DataType) -> np.dtype:
+    return np.dtype(f"f{kind.byte_width}" if pa.types.is_floating(kind) else float)
 
 
 def is_numeric(kind: pa.DataType) -> bool:

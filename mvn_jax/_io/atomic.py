@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mvn_jax._io import scratch
+from mvn_jax._io.scratch import remove, track
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def atomic_write(path: str | os.PathLike) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise ValueError(f"{os.fspath(path)} is not a regular file. Name a file to write.")
     name = f".partial-{os.urandom(6).hex()}{Path(path).suffix}"
-    temporary = scratch.track(target.with_name(name))
+    temporary = track(target.with_name(name))
     try:
         temporary.touch(exist_ok=False)  # Unlike mkstemp, this follows the umask.
     except OSError as error:
@@ -26,4 +26,4 @@ def atomic_write(path: str | os.PathLike) -> Iterator[Path]:
             temporary.chmod(target.stat().st_mode)
         temporary.replace(target)
     finally:
-        scratch.remove(temporary)
+        remove(temporary)

@@ -1,14 +1,12 @@
-"""CSV and other delimited text."""
+"""CSV and other text: reading it a piece at a time, and naming the place of what is wrong."""
 
-import csv
+import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -16,35 +14,34 @@ import pyarrow as pa
 import pyarrow.csv
 
 from mvn_jax._io.arrow import ArrowSource, matches
-from mvn_jax._io.layout import find_layout, is_filler, split_rows
-from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX, Notation, is_number
-from mvn_jax._io.source import CHUNK_BYTES, unique_names
-from mvn_jax._io.text import quoted
+from mvn_jax._io.layout import Row, find_layout, is_filler, split_rows
+from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX, is_number
+from mvn_jax._io.separators import squeeze
+from mvn_jax._io.source import Block, ahead, block_bytes, unique_names
+from mvn_jax._io.text import Message, legible, option, quoted
 
-_SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 200  # The sample has at least this much of both.
-_LINE_WITH_ODD_QUOTES = re.compile(rb'(?m)^(?:[^"\n]*+"[^"\n]*+")*+[^"\n]*+"')
+LONGEST_LINE = 16_000_000  # Bytes. 100,000 numbers with all their digits take 2,600,000.
+_SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 200  # The sample has at least this much of both,
+_LARGEST_SAMPLE = 1 << 25  # unless that takes more bytes than this.
+_MOST_ROWS_SEARCHED = 10_000_000  # For a line number. Further down, the user would have to wait.
+_TOO_LONG = re.compile(rb"[^\r\n]{%d}" % (LONGEST_LINE + 1))
+_OPEN_QUOTE = re.compile(rb'"(?<![^,;|\s]")(?:[^"]++|"")*+\Z')
 
 
 class DelimitedSource(ArrowSource):
-    def __init__(self, path: Path, label: str, notation: Notation, gzipped: bool) -> None:
-        super().__init__(path, label, notation)
-        self.gzipped = gzipped
-        with self._lines() as file:
-            lines = file.readlines(_SAMPLE_BYTES)
-            lines += islice(file, max(0, _SAMPLE_LINES - len(lines)))
-        self._block_size = max(1 << 20, 32 * max(map(len, lines), default=0))
-        try:
-            unmarked = [line.removeprefix("\ufeff") for line in lines]
-            self.layout = layout = find_layout(unmarked, notation)
-        except csv.Error:
-            raise ValueError(f"{label} has a quote that is never closed. Close it.") from None
-        except ValueError as error:
-            raise ValueError(f"{label} {error}") from None
-        self.preamble = "".join(lines[: layout.data_line]).encode()
+    def look(self) -> None:
+        lines = self._look_at(whole=False)
+        if self.layout.is_triangle:  # Only its last row tells the width.
+            lines = self._look_at(whole=True)
+        layout, notation = self.layout, self.notation
+        self.preamble = "".join(lines[: layout.data_line]) or "\ufeff" * (lines[0][0] == "\ufeff")
+        self.is_triangle = layout.is_triangle
+        self.least_rows = sum(any(map(str.strip, row)) for row in layout.sample)
+        self._block_size = max(1 << 20, 512 * layout.width, 32 * max(map(len, lines)))
         self._keys = [str(j) for j in range(layout.width)]
 
         header = layout.header or [""] * layout.width
-        columns = [[row[j] for row in layout.sample] for j in range(layout.width)]
+        columns = list(zip(*layout.sample, strict=True)) or [()] * layout.width
         self.names, self.kinds = unique_names(header), list(map(notation.kind, columns))
         for j in range(layout.width) if layout.header else [layout.width - 1]:
             if not header[j].strip() and not "".join(columns[j]).strip():
@@ -54,59 +51,119 @@ class DelimitedSource(ArrowSource):
         if layout.header and not header[0].strip() and self.kinds[0] not in (BLANK, "empty"):
             self.kinds[0] = ROW_INDEX
         numeric = (c for c, kind in zip(columns, self.kinds, strict=True) if kind == NUMBERS)
-        self.notation = notation.with_decimal_of(cell for cells in numeric for cell in cells)
+        self.notation = notation.with_marks_of(chain.from_iterable(numeric), layout.separator)
 
-        if not all(map(is_filler, unmarked[: layout.title_lines])):
-            self.notes.append(f"{label}: the table begins on line {layout.title_lines + 1}")
+        if not all(is_filler(line.lstrip("\ufeff")) for line in lines[: layout.title_lines]):
+            self.notes.append(f"{self.label}: the table begins on line {layout.title_lines + 1}")
         if layout.header is None:
-            self.notes.append(f"{label}: no header, so the first row is data")
+            self.notes.append(f"{self.label}: no header, so the first row is data")
+        if layout.header_rows > 1:
+            self.notes.append(f"{self.label}: the names are joined from {layout.header_rows} rows")
         if self.notation.decimal == ",":
-            self.notes.append(f"{label}: commas are read as decimal marks")
+            self.notes.append(f"{self.label}: commas are read as decimal marks")
+        if any(legible(name) != name for name in header):
+            self.notes.append(self._misread(f"{self.label}: some names are not"))
 
-    @contextmanager
-    def _open(self) -> Iterator[tuple[io.BufferedReader, Any]]:
-        """The file as stored, and its content."""
+    def _look_at(self, whole: bool) -> list[str]:
+        """Find the layout from the first lines, or from all, and return them."""
+        lines: list[str] = []
+        size = 0
+        for piece, _ in self._pieces(_SAMPLE_BYTES):
+            lines += _lines(piece)
+            enough = len(lines) >= _SAMPLE_LINES or (size := size + len(piece)) > _LARGEST_SAMPLE
+            if enough and not whole:
+                break
+        if 4 * sum(line.count("\0") for line in lines) > len(lines):
+            raise ValueError(self._misread(f"{self.label} is not Parquet, .npy or", "utf-16"))
+        try:
+            # The byte is a no-break space in every Windows code page.
+            clean = [line.removeprefix("\ufeff").replace("\udca0", "\xa0") for line in lines]
+            self.layout = find_layout(clean, self.notation)
+        except ValueError as error:
+            raise ValueError(f"{self.label} {error}") from None
+        return lines
+
+    def _misread(self, subject: str, other: str = "cp1252") -> Message:
+        remedy = option("encoding", repr(other), other)
+        return Message(
+            f"{subject} {self.encoding.upper()} text. Name its encoding, as in ", remedy, "."
+        )
+
+    def _pieces(self, size: int, skip: int = 0) -> Iterator[tuple[bytes, float]]:
+        """Whole rows in UTF-8, and the share of the file read. Bytes that are no text are kept."""
         try:
             with self.path.open("rb") as file:
-                yield file, gzip.GzipFile(fileobj=file) if self.gzipped else file
-        except UnicodeDecodeError:
-            problem = "is not UTF-8 text, Parquet or .npy. Save it as CSV in UTF-8."
-            raise ValueError(f"{self.label} {problem}") from None
+                gzipped = file.peek(2).startswith(b"\x1f\x8b")
+                content: Any = gzip.GzipFile(fileobj=file) if gzipped else file
+                with io.TextIOWrapper(content, self.encoding, "surrogateescape", "") as text:
+                    as_stored = codecs.lookup(self.encoding).name == "utf-8"
+                    read = content.read if as_stored else lambda size: _bytes(text.read(size))
+                    rest: Any = bytearray(read(skip)[skip:])
+                    while more := read(max(size, len(rest))):
+                        rest += more
+                        if end := self._cut(rest):
+                            piece, rest = rest, rest[end:]
+                            del piece[end:]  # In place, as a slice would be a copy.
+                            yield piece, file.tell() / self.size
+                    if rest:
+                        yield rest + b"\n", 1
+        except UnicodeError:
+            raise ValueError(self._misread(f"{self.label} is not")) from None
         except (gzip.BadGzipFile, EOFError, zlib.error):
             raise ValueError(f"{self.label} is damaged or cut short. Copy it again.") from None
 
-    @contextmanager
-    def _lines(self) -> Iterator[io.TextIOWrapper]:
-        with self._open() as (_, content), io.TextIOWrapper(content, "utf-8", newline="") as text:
-            yield text
+    def _cut(self, text: bytes) -> int:
+        """Where the last whole row ends."""
+        if _TOO_LONG.match(text):
+            raise ValueError(
+                f"{self.label} has a line of more than {LONGEST_LINE:,} bytes, which is the limit."
+                " Put each observation on a line of its own."
+            )
+        end = _line_start(text, len(text) - text.endswith(b"\r"))
+        # An odd count of quotes is a line break inside a cell, or a lone mark such as 5".
+        while b'"' in text and _count(memoryview(text)[:end], '"') % 2:
+            opening = _OPEN_QUOTE.search(text, 0, end)
+            if not opening or end - opening.start() > LONGEST_LINE:
+                break
+            end = _line_start(text, opening.start())
+        return end
 
-    def blocks(
-        self, columns: Sequence[int], verbatim: bool = False
-    ) -> Iterator[tuple[pa.Table, float]]:
-        size, start = self.path.stat().st_size, 0
-        with self._open() as (file, content):
-            content.read(len(self.preamble))
-            while piece := _read_rows(content):
-                table = None if verbatim else self._as_numbers(piece, columns)
-                if table is None:
-                    table = self._as_text(piece, start)
-                if b'"' in piece:
-                    self._check_quotes(table, start)
-                yield table.select([self._keys[j] for j in columns]), file.tell() / size
-                start += len(table)
+    def _data(self, verbatim: bool) -> Iterator[tuple[bytes, float]]:
+        """The pieces below the header, with one separator between cells."""
+        skip = len(_bytes(self.preamble))
+        for piece, share in self._pieces(block_bytes(self.layout.width), skip):
+            yield squeeze(piece, verbatim) if self.layout.aligned else piece, share
+
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+        if self.is_triangle:
+            cells = [[legible(row[j]) for row in self.layout.sample] for j in columns]
+            yield Block(pa.table(cells, [self._keys[j] for j in columns]), 0, 1)
+            return
+        start = 0
+        for piece, share in ahead(self._data(verbatim)):
+            table = None if verbatim else self._as_numbers(piece, columns)
+            if table is None:
+                # Arrow can report a ragged row only if it is valid text.
+                text = piece if verbatim else piece.decode(errors="backslashreplace").encode()
+                table = self._as_text(text, start)
+            # With a row for each line, no quote has swallowed any.
+            if b'"' in piece and len(table) != _count(piece, "\n"):
+                self._check_quotes(table, start)
+            yield Block(table.select([self._keys[j] for j in columns]), start, share)
+            start += len(table)
 
     def _as_numbers(self, piece: bytes, columns: Sequence[int]) -> pa.Table | None:
         """The fast way, on all cores. It gives up at the first cell that needs a closer look."""
         numeric = {self._keys[j]: pa.float64() for j in columns}
         gaps = self.notation.gap_words
-        convert = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(self._keys, pa.string()) | numeric,
-            include_columns=self._keys if b'"' in piece else list(numeric),
-            null_values=sorted(gaps | {word.upper() for word in gaps} | {w.title() for w in gaps}),
-            decimal_point=self.notation.decimal or ".",
-        )
         try:
-            return self._split(piece, convert)
+            return self._split(
+                piece,
+                column_types=dict.fromkeys(self._keys, pa.string()) | numeric,
+                include_columns=self._keys if b'"' in piece else list(numeric),
+                null_values=[*gaps, *map(str.upper, gaps), *map(str.title, gaps)],
+                decimal_point=self.notation.decimal or ".",
+            )
         except pa.ArrowInvalid:
             return None
 
@@ -117,40 +174,33 @@ class DelimitedSource(ArrowSource):
             ragged.append(row)
             return "skip" if self._is_padding(row.text) else "error"
 
-        def near(offset: int) -> str:
-            row = start + 1 + piece.count(b"\n", 0, offset)
-            return f"{self.label}, near row {row}"
-
         try:
-            piece.decode()  # Fails more clearly than Arrow does.
-        except UnicodeDecodeError as error:
-            problem = "the text is not UTF-8. Save the file as CSV in UTF-8."
-            raise ValueError(f"{near(error.start)}: {problem}") from None
-        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._keys, pa.string()))
-        try:
-            return self._split(piece, convert, on_ragged)
+            return self._split(
+                piece, on_ragged, column_types=dict.fromkeys(self._keys, pa.string())
+            )
         except pa.ArrowInvalid:
-            if not ragged or self._is_padding(ragged[-1].text):
-                opening = _LINE_WITH_ODD_QUOTES.search(piece)
-                problem = "a row never ends. Look for a quote that is not closed."
-                raise ValueError(f"{near(opening.start() if opening else 0)}: {problem}") from None
-        row = ragged[-1]
+            row = ragged[-1]
+        where = f"{self.label}, {self.place(start + row.number - len(ragged))}"
+        if _OPEN_QUOTE.search(_bytes(row.text)):
+            raise ValueError(f"{where}: {quoted(row.text)} has a quote that is never closed.")
         raise ValueError(
-            f"{self.label}, {self.place(start + row.number - len(ragged))}: the table has"
-            f" {row.expected_columns} columns, but {quoted(row.text)} has {row.actual_columns}."
-            " Correct or delete the row, and put quotes around cells that hold the separator."
+            f"{where}: the table has {row.expected_columns} columns, but {quoted(row.text)} has"
+            f" {row.actual_columns}. Correct or delete the row, write NA in its gaps, and put"
+            " quotes around cells that hold the separator."
         )
 
-    def _split(self, piece: bytes, convert: Any, on_ragged: Callable | None = None) -> pa.Table:
-        # Only a single thread can number the ragged rows.
+    def _split(self, piece: bytes, on_ragged: Callable | None = None, **options: Any) -> pa.Table:
+        # Only a single thread can number the ragged rows, and it can take a row of any length.
+        size = len(piece) if on_ragged else self._block_size
         read = pyarrow.csv.ReadOptions(
-            column_names=self._keys, block_size=self._block_size, use_threads=on_ragged is None
+            use_threads=not on_ragged, block_size=size, column_names=self._keys
         )
         parse = pyarrow.csv.ParseOptions(
             delimiter=self.layout.separator,
             newlines_in_values=b'"' in piece,
             invalid_row_handler=on_ragged,
         )
+        convert = pyarrow.csv.ConvertOptions(check_utf8=False, **options)
         # Arrow's threads may drop their input late. If Python owns it and is exiting, that aborts.
         copy = pa.allocate_buffer(len(piece))
         pa.FixedSizeBufferWriter(copy).write(piece)
@@ -163,41 +213,51 @@ class DelimitedSource(ArrowSource):
         """A quote that is not closed in a text column would swallow the rows after it."""
         separator = self.layout.separator
         for j, cells in enumerate(table.columns):
-            if cells.type == pa.string():
-                for row in np.flatnonzero(
-                    matches(cells, rf"(?s).*[\r\n].*[{separator}].*")
-                ).tolist():
-                    for line in cells[row].as_py().splitlines()[1:]:
-                        parts = line.split(separator)
-                        if len(parts) == self.layout.width and any(map(is_number, parts)):
-                            problem = (
-                                f"the cell runs on into the row {quoted(line)}. Close its quote."
-                            )
-                            raise self.cell_error(start + row, j, problem)
+            if cells.type != pa.string():
+                continue
+            cells = cells.cast(pa.binary())
+            for row in np.flatnonzero(matches(cells, r"(?s).*[\r\n].*")).tolist():
+                for line in _lines(cells[row].as_py())[1:]:
+                    parts = line.rstrip("\r\n").split(None if self.layout.aligned else separator)
+                    if len(parts) == self.layout.width > 1 and any(map(is_number, parts)):
+                        problem = f"the cell runs on into the row {quoted(line.strip())}."
+                        raise self.cell_error(start + row, j, problem, " Close its quote.")
+
+    def _find_row(self, row: int) -> Row | None:
+        """Empty lines and line breaks in cells are not rows, so a row has to be looked up."""
+        if row >= _MOST_ROWS_SEARCHED or self.is_triangle:
+            return None
+        lines = (line for piece, _ in self._data(verbatim=False) for line in _lines(piece))
+        rows = (
+            found
+            for found in split_rows(lines, self.layout.separator)
+            if len(found.cells) == self.layout.width or not self._is_padding("".join(found.cells))
+        )
+        return next(islice(rows, row, None), None)
 
     def place(self, row: int) -> str:
-        """Empty lines and line breaks in cells are not rows, so the line has to be looked up."""
-        if row < 10_000_000:  # Further down, that would keep the user waiting.
-            with suppress(csv.Error, ValueError), self._lines() as file:
-                layout = self.layout
-                lines = (
-                    layout.data_line + start + 1
-                    for cells, start, _ in split_rows(
-                        islice(file, layout.data_line, None), layout.separator
-                    )
-                    if len(cells) == layout.width or not self._is_padding("".join(cells))
-                )
-                for line in islice(lines, row, None):
-                    return f"row {row + 1} (line {line})"
-        return super().place(row)
+        found = self._find_row(row)
+        line = f" (line {self.layout.data_line + found.start + 1})" if found else ""
+        return super().place(row) + line
+
+    def last_digits(self, row: int, columns: Sequence[int]) -> np.ndarray:
+        if (found := self._find_row(row)) is None:
+            return super().last_digits(row, columns)
+        return np.array([self.notation.last_digit(found.cells[j]) for j in columns])
 
 
-def _read_rows(content: io.BufferedReader) -> bytes:
-    """The next few megabytes, up to the end of a row."""
-    parts = [content.read(CHUNK_BYTES), content.readline()]
-    quotes = sum(part.count(b'"') for part in parts if b'"' in part)
-    # An odd count is a line break inside a cell or, if it stays odd, a lone mark such as 5".
-    while quotes % 2 and len(parts) < 10_000:
-        parts.append(content.readline())
-        quotes += parts[-1].count(b'"')
-    return b"".join(parts)
+def _line_start(text: bytes, position: int) -> int:
+    return text.rfind(b"\n", 0, position) + 1 or text.rfind(b"\r", 0, position) + 1
+
+
+def _count(text: bytes | memoryview, character: str) -> int:
+    """As bytes.count, but several times as fast."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _lines(text: bytes) -> list[str]:
+    return [line.decode(errors="surrogateescape") for line in text.splitlines(keepends=True)]

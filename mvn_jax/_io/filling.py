@@ -2,57 +2,47 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from mvn_jax._io.atomic import atomic_write
-from mvn_jax._io.notation import Notation
+from mvn_jax._io.formats import STANDARD_INPUT
 from mvn_jax._io.progress import progress_bar
-from mvn_jax._io.selection import Selection, choose_columns, positions
-from mvn_jax._io.source import open_source
-from mvn_jax._io.table import read_chunk
+from mvn_jax._io.source import Source
 from mvn_jax._io.text import printable
+from mvn_jax._io.writers import FilledBlock, choose_writer
 
 
 def write_filled(
-    source: str | os.PathLike,
+    source: Source,
+    columns: list[int],
     destination: str | os.PathLike,
-    selection: Selection,
     fill: Callable[[np.ndarray], np.ndarray],
 ) -> int:
-    """Copy `source`, taking each gap in the selected columns from `fill(values)`; count them."""
-    from mvn_jax._io.writers import FilledBlock, choose_writer
-
-    write = choose_writer(destination)
+    write, count = choose_writer(destination), 0
     if os.path.exists(destination):
-        status = os.fstat(0) if os.fspath(source) == "-" else os.stat(source)
+        status = os.fstat(0) if source.label == STANDARD_INPUT else source.path.stat()
         if os.path.samestat(status, os.stat(destination)):
             name = printable(os.fspath(destination))
-            raise ValueError(
-                f"{name} is the input, which is never overwritten. Choose another name."
-            )
-    file = open_source(source, Notation.with_codes(selection.missing))
-    columns = positions(choose_columns([file], selection)[0], file.names, file.label)
-    count, size = 0, file.path.stat().st_size
+            raise ValueError(f"{name} is the input, which is never overwritten. Name another file.")
 
     def filled_blocks(show: Callable[[float], object]) -> Iterator[FilledBlock]:
         nonlocal count
-        start = 0
-        for block, share in file.blocks(range(len(file.names)), verbatim=True):
-            selected: Any = (
-                block[:, columns] if isinstance(block, np.ndarray) else block.select(columns)
-            )
-            values = read_chunk(file, selected, columns, start, weighted=False).values
-            gaps = np.isnan(values)
+        for block in source.blocks(range(len(source.names)), verbatim=True):
+            cells = block.cells
+            cells = cells[:, columns] if isinstance(cells, np.ndarray) else cells.select(columns)
+            values = source.numbers(block._replace(cells=cells), columns)
+            # Totals stay as they are, and so does a row that only its weight of zero let pass.
+            kept = np.isinf(values).any(axis=1)
+            kept |= block.start + np.arange(len(values)) == source.totals_row
+            gaps = np.isnan(values) & ~kept[:, None]
             if gaps.any():
-                values = np.where(gaps, fill(values), values)
+                values = np.where(gaps, fill(np.where(kept[:, None], np.nan, values)), values)
                 gaps &= ~np.isnan(values)
             count += int(gaps.sum())
-            yield FilledBlock(block, start, values, gaps)
-            start += len(block)
-            show(share * size)
+            yield FilledBlock(block, values, gaps)
+            show(block.share * source.size)
 
-    with atomic_write(destination) as temporary, progress_bar("Writing", size) as show:
-        write(temporary, file, columns, filled_blocks(show))
+    with atomic_write(destination) as temporary, progress_bar("Writing", source.size) as show:
+        write(temporary, source, columns, filled_blocks(show))
     return count

@@ -1,20 +1,21 @@
 """NumPy's .npy files."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
-from mvn_jax._io.notation import NUMBERS, Notation
-from mvn_jax._io.source import CHUNK_BYTES, Source, unique_names
+from mvn_jax._io.notation import NUMBERS
+from mvn_jax._io.source import Block, Source, block_bytes, unique_names
 
 
 class NpySource(Source):
-    def __init__(self, path: Path, label: str, notation: Notation) -> None:
-        super().__init__(path, label, notation)
-        self.rows, width = self._map().shape
+    def look(self) -> None:
+        array = self._map()
+        self.least_rows, width = array.shape
         self.names, self.kinds = unique_names([""] * width), [NUMBERS] * width
+        narrow = array.dtype.kind == "f" and array.itemsize < 8
+        self._stored_as: np.dtype = array.dtype if narrow else np.dtype(float)
 
     def _map(self) -> np.ndarray:
         remedy = "Save an array of real numbers, of shape (rows, columns), with numpy.save."
@@ -26,17 +27,19 @@ class NpySource(Source):
             raise ValueError(f"{self.label} holds {array.dtype} of shape {array.shape}. {remedy}")
         return array[:, None] if array.ndim == 1 else array
 
-    def blocks(
-        self, columns: Sequence[int], verbatim: bool = False
-    ) -> Iterator[tuple[np.ndarray, float]]:
-        step = max(1, CHUNK_BYTES // (8 * len(self.names)))
-        everything = list(columns) == list(range(len(self.names)))
-        for start in range(0, self.rows, step):
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+        rows, width = self._map().shape
+        step = max(1, block_bytes(width) // (8 * width))
+        everything = list(columns) == list(range(width))
+        for start in range(0, rows, step):
             # Mapped pages count as memory in use until unmapped, so each window has its own map.
             window = self._map()[start : start + step]
-            yield window if everything else window[:, columns], (start + len(window)) / self.rows
+            yield Block(window if everything else window[:, columns], start, start / rows)
 
-    def numbers(self, block: np.ndarray, columns: Sequence[int], start: int) -> np.ndarray:
-        values = np.array(block, np.float64, order="F")  # Column statistics are faster this way.
-        self.notation.blank_codes(values, single=block.dtype == np.float32)
+    def numbers(self, block: Block, columns: Sequence[int]) -> np.ndarray:
+        values = np.array(block.cells, float, order="F")  # Column statistics are faster this way.
+        self.notation.blank_codes(values, self._stored_as)
         return values
+
+    def epsilon(self, columns: Sequence[int]) -> np.ndarray:
+        return np.full(len(columns), float(np.finfo(self._stored_as).eps))

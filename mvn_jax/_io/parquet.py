@@ -1,55 +1,107 @@
-"""Parquet files."""
+"""A Parquet file, or a folder of parts that make one table."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mvn_jax._io.arrow import ArrowSource, is_numeric
-from mvn_jax._io.notation import BLANK, NUMBERS, Notation
-from mvn_jax._io.source import CHUNK_BYTES, unique_names
+from mvn_jax._io.arrow import ArrowSource, is_numeric, stored_as
+from mvn_jax._io.notation import BLANK, NUMBERS
+from mvn_jax._io.source import Block, block_bytes, unique_names
+from mvn_jax._io.text import listing, printable, quoted
 
 
 class ParquetSource(ArrowSource):
-    def __init__(self, path: Path, label: str, notation: Notation) -> None:
-        super().__init__(path, label, notation)
-        with self._open() as file:
-            self.schema, self.rows = file.schema_arrow, file.metadata.num_rows
-        if len(set(self.schema.names)) < len(self.schema):
-            raise ValueError(f"{label} has two columns of the same name. Rename one.")
+    def look(self) -> None:
+        self._parts = self._find_parts() if self.path.is_dir() else [self.path]
+        self.size = sum(part.stat().st_size for part in self._parts)
+        schemas: list[pa.Schema] = []
+        varying: set[str] = set()
+        for part in self._parts:
+            with self._open(part) as file:
+                schemas.append(file.schema_arrow)
+                self.least_rows += file.metadata.num_rows
+                varying = varying or _varying_columns(file.metadata)
+            names = set(schemas[-1].names)
+            if len(names) < len(schemas[-1]):
+                raise ValueError(
+                    f"{self._name(part)} has two columns of the same name. Rename one."
+                )
+            if names != set(schemas[0].names):
+                raise ValueError(f"{self._name(part)} has other columns than the parts before it.")
+        try:
+            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ValueError(f"{self.label}: its parts differ. {printable(str(error))}") from None
+        types = ([stored_as(s.field(name).type) for name in self.schema.names] for s in schemas)
+        self._epsilon = np.max([[np.finfo(kind).eps for kind in part] for part in types], axis=0)
         index = (self.schema.pandas_metadata or {}).get("index_columns", [])
         self.names = unique_names(self.schema.names)
         self.kinds = [
-            "a pandas index" if field.name in index else _kind(field.type) for field in self.schema
+            "a pandas index" if field.name in index else _kind(field.type, field.name in varying)
+            for field in self.schema
         ]
 
+    def _find_parts(self) -> list[Path]:
+        """Writers begin the names of their own records with a dot or an underscore."""
+        found = [path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file()]
+        parts = [path for path in found if not any(name[0] in "._" for name in path.parts)]
+        if not parts:
+            raise ValueError(f"{self.label} is a folder without Parquet parts. Name the files.")
+        keys = {name.split("=")[0] for path in parts for name in path.parent.parts if "=" in name}
+        if keys:
+            names = listing([quoted(key) for key in sorted(keys)])
+            self.notes.append(f"{self.label}: left out, as it is only in folder names: {names}")
+        parts.sort(key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
+        return [self.path / part for part in parts]
+
+    def _name(self, part: Path) -> str:
+        inside = printable(str(part.relative_to(self.path)))
+        return self.label if part == self.path else str(Path(self.label, inside))
+
     @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, part: Path) -> Iterator[pq.ParquetFile]:
         try:
-            with pa.OSFile(str(self.path)) as file:
+            with pa.OSFile(str(part)) as file:
                 # By default Arrow holds whole row groups, or the whole file, in memory.
-                yield pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16)
+                yield pq.ParquetFile(
+                    file, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True
+                )
         except (pa.ArrowException, OSError):
-            problem = "is a damaged or incomplete Parquet file. Write or copy it again."
-            raise ValueError(f"{self.label} {problem}") from None
+            problem = "is damaged or incomplete, or not a Parquet file. Write or copy it again."
+            raise ValueError(f"{self._name(part)} {problem}") from None
 
-    def blocks(
-        self, columns: Sequence[int], verbatim: bool = False
-    ) -> Iterator[tuple[pa.Table, float]]:
-        names, done = [self.schema.field(column).name for column in columns], 0
-        with self._open() as file:
-            for batch in file.iter_batches(max(1, CHUNK_BYTES // (8 * len(names))), columns=names):
-                done += len(batch)
-                yield pa.Table.from_batches([batch]).select(names), done / self.rows
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+        schema, start = pa.schema([self.schema.field(column) for column in columns]), 0
+        rows = max(1, block_bytes(len(columns)) // (8 * len(columns)))
+        for part in self._parts:
+            with self._open(part) as file:
+                for batch in file.iter_batches(rows, columns=schema.names):
+                    cells = pa.Table.from_batches([batch]).select(schema.names)
+                    cells = cells.cast(schema, safe=False) if verbatim else cells
+                    yield Block(cells, start, start / self.least_rows)
+                    start += len(cells)
+
+    def epsilon(self, columns: Sequence[int]) -> np.ndarray:
+        return self._epsilon[list(columns)].astype(float)
 
 
-def _kind(kind: pa.DataType) -> str:
-    if is_numeric(kind):
-        return NUMBERS
-    if pa.types.is_null(kind):
-        return BLANK
+def _varying_columns(metadata: pq.FileMetaData) -> set[str]:
+    """Those whose statistics show two values, which spares looking for one in the rows."""
+    if not metadata.num_row_groups:
+        return set()
+    chunks = map(metadata.row_group(0).column, range(metadata.num_columns))
+    ranges = ((chunk.path_in_schema, chunk.statistics) for chunk in chunks)
+    return {name for name, seen in ranges if seen is not None and seen.min_raw != seen.max_raw}
+
+
+def _kind(kind: pa.DataType, varies: bool) -> str:
+    if is_numeric(kind) or pa.types.is_null(kind):
+        return NUMBERS if varies else BLANK
     if pa.types.is_boolean(kind):
         return "booleans"
     if pa.types.is_temporal(kind):

@@ -1,77 +1,175 @@
 """One or many files as a single stream of checked numbers."""
 
-import functools
+import io
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvn_jax._io.formats import open_source
+from mvn_jax._io.moments import Moments, matrix_moments, refuse_matrix, stored_moments
 from mvn_jax._io.notation import Notation
+from mvn_jax._io.profile import ColumnProfile
 from mvn_jax._io.progress import progress_bar
-from mvn_jax._io.selection import Selection, choose_columns, positions
-from mvn_jax._io.source import Source, open_source
+from mvn_jax._io.selection import NOT_SELECTED, choose_columns, locate, with_reasons
+from mvn_jax._io.source import Block, Source, ahead
+from mvn_jax._io.storage import SummarySource
+from mvn_jax._io.text import Message, option, quoted
+from mvn_jax._io.totals import Rows, without_totals
 
-Item = TypeVar("Item")
+PathLike = str | os.PathLike
 
 
 class Chunk(NamedTuple):
     values: np.ndarray  # (m, d) float64, with NaN in the gaps
     weights: np.ndarray | None  # (m,) float64
+    epsilon: np.ndarray  # (d,) of the type that each column was stored in
+
+
+def read(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    columns: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] = (),
+    missing: str | float | Iterable[str | float] = (),
+    weights: str | None = None,
+    encoding: str = "utf-8",
+    n: int | None = None,
+) -> "Table":
+    """Files as data for `fit` and the others. The rows are read later, and never all at once.
+
+    `columns` are used in that order; by default, all numeric ones but `exclude`. `missing` are
+    numbers or words that mark a gap, and `weights` names a column of frequencies. With `n`, the
+    file is the covariance or correlation matrix of n rows. The path "-" is standard input.
+    """
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        remedy = option("encoding", "'cp1252'", "cp1252")
+        problem = f"There is no encoding {quoted(encoding)}. Name one as in "
+        raise ValueError(Message(problem, remedy, ".")) from None
+    codes, weighted = _several(missing), [] if weights is None else [weights]
+    notation = Notation.with_codes(codes)
+    sources = [open_source(os.fspath(path), notation, encoding) for path in _several(paths)]
+    if not sources:
+        raise ValueError("There is no file to read. Name at least one.")
+    stored = any(isinstance(source, SummarySource) for source in sources)
+    if stored and (weighted or codes):
+        unfit = option("weights", "...") if weighted else option("missing")
+        raise ValueError(Message(unfit, " does not apply to a stored summary, but to its rows."))
+    if n is not None and (stored or weighted or sources[1:] or not (n >= 2 and n % 1 == 0)):
+        needs = " takes a whole number of rows, at least 2, and one matrix, without weights."
+        raise ValueError(Message(option("n", "..."), needs))
+    chosen = None if columns is None else list(map(str, _several(columns)))
+    return Table(sources, chosen, list(map(str, _several(exclude))), weighted, n)
+
+
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class Table:
-    """The `columns` in use, why the others are `left_out`, and `notes` on how files were read."""
+    """What `read` returns: the `columns` in use, why the others are `left_out`, and `notes`.
 
-    def __init__(self, sources: Sequence[Source], selection: Selection) -> None:
-        used, self.left_out = choose_columns(sources, selection)
+    `labels` are the names for results: the columns, or those of stored summaries as they were
+    saved, which may be None. After a pass over `rows_only`, `profile` has each column's `count`,
+    `minimum` and `maximum`; otherwise it is None.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        columns: list[str] | None,
+        exclude: list[str],
+        weights: list[str],
+        n: int | None,
+    ) -> None:
+        stored = [source for source in sources if isinstance(source, SummarySource)]
+        files = [source for source in sources if not isinstance(source, SummarySource)]
+        named: Sequence[Source] = [
+            *files,
+            *(source for source in stored if source.labels),
+        ] or stored
+        used, self.left_out = choose_columns(named, columns, exclude, weights)
         self.columns = tuple(used)
-        self.notes = [note for source in sources for note in source.notes]
-        self._weighted = selection.weights is not None
-        wanted = used if selection.weights is None else [*used, selection.weights]
-        self._parts = []
-        for source in sources:
-            try:
-                columns = positions(wanted, source.names, source.label)
-            except ValueError as error:
-                lacking = set(wanted) - set(source.names)
-                other = max(sources, key=lambda other: len(lacking.intersection(other.names)))
-                raise ValueError(
-                    f"{error} It does not match {other.label}. Give the files the same columns,"
-                    " or choose those they share with --columns."
-                ) from None
-            self._parts.append((source, columns))
+        self._where = {source: locate(used + weights, source, named) for source in named}
+        for source in (source for source in stored if source not in self._where):
+            if len(source.names) != len(used):  # Without names, columns go by position.
+                counts = f"expected {len(used)} columns, found {len(source.names)}"
+                raise ValueError(f"{source.label} does not match the other files: {counts}")
+            self._where[source] = list(range(len(used)))
+        first = named[0]
+        self.labels: tuple[Any, ...] | None = self.columns
+        if isinstance(first, SummarySource):
+            self.labels = first.labels and tuple(first.labels[j] for j in self._where[first])
+        self._files, self._stored = ([], stored) if n else (files, stored)
+        self._matrices = [matrix_moments(first, self._where[first], int(n))] if n else []
+        for file in self._files:
+            refuse_matrix(file)
+        self.rows_only = not (stored or n)
+        self._weighted = bool(weights)
+        self._profile: ColumnProfile | None = None
 
-    def chunks(self) -> Iterator[Chunk]:
-        """The rows in order. Reading, converting and the caller's work all overlap."""
-        return _ahead(read_chunk(*block, self._weighted) for block in _ahead(self._blocks()))
+    @property
+    def profile(self) -> ColumnProfile | None:
+        return self._profile if self.rows_only else None
 
-    def _blocks(self) -> Iterator[tuple[Source, Any, list[int], int]]:
-        sizes = [source.path.stat().st_size for source, _ in self._parts]
-        with progress_bar("Reading", sum(sizes)) as show:
+    @property
+    def notes(self) -> list[str]:
+        """How the files were read, and what was left out or looks suspect; whole after a pass."""
+        notes = [note for source in self._where for note in source.notes]
+        if told := {name: why for name, why in self.left_out.items() if why != NOT_SELECTED}:
+            notes.append(f"Left out: {with_reasons(told)}.")
+        return list(dict.fromkeys([*notes, *(self._profile.notes() if self._profile else ())]))
+
+    def pieces(self) -> Iterator[Chunk | Moments]:
+        """One pass: the rows in order, and then the moments, all with these `columns`."""
+        # Reading, converting and the caller's work all overlap.
+        yield from ahead(self._chunks(ahead(self._blocks())))
+        yield from (stored_moments(source, self._where[source]) for source in self._stored)
+        yield from self._matrices
+
+    def _blocks(self) -> Iterator[tuple[Source, Block]]:
+        with progress_bar("Reading", sum(source.size for source in self._files)) as show:
             earlier = 0
-            for (source, columns), size in zip(self._parts, sizes, strict=True):
-                start = 0
-                for block, share in source.blocks(columns):
-                    if len(block):
-                        yield source, block, columns, start
-                    show(earlier + share * size)
-                    start += len(block)
-                earlier += size
+            for source in self._files:
+                for block in source.blocks(self._where[source]):
+                    if len(block.cells):
+                        yield source, block
+                    show(earlier + block.share * source.size)
+                earlier += source.size
+
+    def _chunks(self, blocks: Iterator[tuple[Source, Block]]) -> Iterator[Chunk]:
+        profile = None if self._profile else ColumnProfile(self.columns)
+        for source, group in groupby(blocks, lambda pair: pair[0]):
+            columns = self._where[source]
+            epsilon = source.epsilon(columns[: len(self.columns)])
+            for rows in without_totals(source, columns, (block for _, block in group)):
+                values, weights = _checked(source, columns, rows, self._weighted)
+                if profile:
+                    profile.update(values, weights, new_file=not rows.start, finite=rows.finite)
+                yield Chunk(values, weights, epsilon)
+        self._profile = self._profile or profile
+
+    def write_filled(self, destination: PathLike, fill: Callable[[np.ndarray], np.ndarray]) -> int:
+        """Copy the file, taking each gap in `columns` from `fill(values)`, and count those."""
+        from mvn_jax._io.filling import write_filled
+
+        if not self.rows_only or self._files[1:]:
+            raise ValueError("Gaps are filled in one file of rows, and not in a summary or matrix.")
+        for _ in [] if self._profile else self.pieces():
+            pass  # Only a whole pass finds a row of totals.
+        (source,) = self._files
+        return write_filled(source, self._where[source][: len(self.columns)], destination, fill)
 
 
-def open_table(paths: Sequence[str | os.PathLike], selection: Selection = Selection()) -> Table:  # noqa: B008
-    """Look at the start of each file and choose the columns. The path "-" is standard input."""
-    if not paths:
-        raise ValueError("There is no file to read. Name at least one.")
-    notation = Notation.with_codes(selection.missing)
-    return Table([open_source(path, notation) for path in paths], selection)
-
-
-def read_chunk(source: Source, block: Any, columns: list[int], start: int, weighted: bool) -> Chunk:
-    """Convert and check a block. Its last column holds the weights, if there are any."""
-    values, weights = source.numbers(block, columns, start), None
+def _checked(
+    source: Source, columns: list[int], rows: Rows, weighted: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values and their weights, which are the last column if there are any."""
+    start, values, weights = rows.start, rows.values, None
     if weighted:
         values, weights = values[:, :-1], values[:, -1]
         gaps = np.flatnonzero(np.isnan(weights))
@@ -80,22 +178,12 @@ def read_chunk(source: Source, block: Any, columns: list[int], start: int, weigh
             weight = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             problem = f"the weight is {weight}. Weights must be finite and not negative."
             raise source.cell_error(start + int(row), columns[-1], problem)
-    infinite = np.isinf(values)
-    if infinite.any():
+    if not rows.finite and (infinite := np.isinf(values)).any():
         if weights is not None:  # A row of weight zero is as good as absent.
             values[infinite] = np.nan
             infinite[weights == 0] = False
         for row, j in np.argwhere(infinite)[:1]:
-            problem = "the value is infinite. Correct it, or pass --missing=inf,-inf."
-            raise source.cell_error(start + int(row), columns[j], problem)
-    return Chunk(values, weights)
-
-
-def _ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """The same items, with the next one made by a thread in the meantime."""
-    with ThreadPoolExecutor(1) as pool:
-        step = functools.partial(next, items, None)
-        coming = pool.submit(step)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(step)
-            yield item
+            problem = "the value is infinite. Correct it, or use "
+            remedy = option("missing", "['inf', '-inf']", "inf,-inf")
+            raise source.cell_error(start + int(row), columns[j], problem, remedy, ".")
+    return values, weights

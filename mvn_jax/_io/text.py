@@ -1,4 +1,11 @@
-"""Text from a file, made safe to show."""
+"""The text of messages: what comes from a file is made safe, and options have two spellings."""
+
+from typing import Self
+
+
+def legible(text: str) -> str:
+    """Bytes that were not text in the file's encoding, as escapes such as \\xe9."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def printable(text: str) -> str:
@@ -9,3 +16,34 @@ def printable(text: str) -> str:
 def quoted(text: str, limit: int = 60) -> str:
     """A name or a cell as messages show it."""
     return f"'{printable(text[:limit])}{'...' if len(text) > limit else ''}'"
+
+
+def listing(items: list[str], limit: int = 40) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+class Message(str):
+    """Its parts joined. It also keeps them as the command spells them, so none is rewritten."""
+
+    flags: str
+
+    def __new__(cls, *parts: str, flags: str = "") -> Self:
+        message = super().__new__(cls, "".join(parts))
+        message.flags = flags or "".join(map(as_flags, parts))
+        return message
+
+
+def option(name: str, python: str = "[...]", flag: str = "") -> Message:
+    """An option of `read`, with its value in Python and on the command line."""
+    return Message(f"mvn.read(..., {name}={python})", flags=f"--{name}{flag and '='}{flag}")
+
+
+def as_flags(message: str | BaseException) -> str:
+    """A note of a `Table`, or any error, with the options of `read` named as the command's flags.
+
+    >>> as_flags(ValueError(Message("Use ", option("missing", "[-9]", "-9"), ".")))
+    'Use --missing=-9.'
+    """
+    text = message.args[0] if isinstance(message, BaseException) and message.args else message
+    return text.flags if isinstance(text, Message) else str(message)

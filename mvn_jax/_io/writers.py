@@ -1,5 +1,6 @@
 """The formats that a filled table is written in."""
 
+import csv
 import gzip
 import json
 import os
@@ -8,31 +9,30 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from mvn_jax._io.arrow import from_numpy
+from mvn_jax._io.arrow import as_utf8, from_numpy
 from mvn_jax._io.delimited import DelimitedSource
 from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX
 from mvn_jax._io.parquet import ParquetSource
-from mvn_jax._io.source import Source
+from mvn_jax._io.source import Block, Source
 from mvn_jax._io.text import printable, quoted
 
 
 class FilledBlock(NamedTuple):
-    cells: Any  # Every column, as the source stores it.
-    start: int
+    original: Block  # Every column, as the source stores it.
     values: np.ndarray  # The selected columns, filled.
     filled: np.ndarray  # Where `values` is new.
 
     def columns(self) -> list[pa.Array]:
-        if isinstance(self.cells, np.ndarray):
-            return [from_numpy(column) for column in self.cells.T]
-        return [pa.concat_arrays(column.chunks) for column in self.cells.columns]
+        if isinstance(self.original.cells, np.ndarray):
+            return [from_numpy(column) for column in self.original.cells.T]
+        return [pa.concat_arrays(column.chunks) for column in self.original.cells.columns]
 
 
 Writer = Callable[[Path, Source, list[int], Iterable[FilledBlock]], None]
@@ -44,11 +44,11 @@ def choose_writer(destination: str | os.PathLike) -> Writer:
         return _write_parquet
     if name.lower().endswith(".npy"):
         return _write_npy
-    if text := re.search(r"\.(csv|tsv|txt)(\.gz)?$", name.lower()):
-        return partial(_write_text, tabs=text[1] == "tsv", gzipped=bool(text[2]))
+    if text := re.search(r"\.(csv|tsv|txt|dat|data)(\.gz)?$", name.lower()):
+        return partial(_write_text, suffix=text[1], gzipped=bool(text[2]))
     raise ValueError(
         f"{printable(name)} does not name a format to write."
-        " End it in .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .npy."
+        " End it in .csv, .tsv, .txt, .csv.gz, .tsv.gz, .parquet or .npy."
     )
 
 
@@ -57,19 +57,21 @@ def _write_text(
     source: Source,
     selected: list[int],
     blocks: Iterable[FilledBlock],
-    tabs: bool,
+    suffix: str,
     gzipped: bool,
 ) -> None:
-    layout = source.layout if isinstance(source, DelimitedSource) else None
-    keep = layout and not re.search(r"\.tsv(\.gz)?$", source.label.lower())
-    separator = "\t" if tabs else layout.separator if layout and keep else ","
-    windows = isinstance(source, DelimitedSource) and source.preamble.endswith(b"\r\n")
-    newline = "\r\n" if windows else "\n"
-    with gzip.open(path, "wb", 4) if gzipped else path.open("wb") as file:
-        if isinstance(source, DelimitedSource) and separator == source.layout.separator:
-            file.write(source.preamble)
-        elif header := layout.header if layout else source.names:
-            file.write(_lines([pa.array([name]) for name in header], separator, newline))
+    text = source if isinstance(source, DelimitedSource) else None
+    separator = "\t" if suffix == "tsv" else ","
+    if text and suffix != "tsv" and not re.search(r"\.tsv(\.gz)?$", source.label.lower()):
+        separator = "," if text.layout.aligned and suffix == "csv" else text.layout.separator
+    newline = "\r\n" if text and text.preamble.endswith("\r\n") else "\n"
+    encoding = text.encoding if text else "utf-8"
+    opener: Callable = partial(gzip.open, compresslevel=4) if gzipped else open
+    with opener(path, "wt", encoding=encoding, errors="surrogateescape", newline="") as file:
+        if text and separator == text.layout.separator:
+            file.write(text.preamble)
+        elif header := text.layout.header if text else source.names:
+            csv.writer(file, delimiter=separator, lineterminator=newline).writerow(header)
         for block in blocks:
             columns = [_as_text(cells, source, j) for j, cells in enumerate(block.columns())]
             for j, values, filled in zip(selected, block.values.T, block.filled.T, strict=True):
@@ -86,17 +88,19 @@ def _as_text(cells: pa.Array, source: Source, column: int) -> pa.Array:
         raise _unfit(source, column, "CSV") from None
 
 
-def _lines(columns: list[pa.Array], separator: str, newline: str) -> bytes:
+def _lines(columns: list[pa.Array], separator: str, newline: str) -> str:
     """Rows as text. Arrow's CSV writer would put quotes around every cell."""
+    needs_quotes = '[ \t"\r\n]|^$' if separator == " " else f'[{separator}"\r\n]'
     for j, cells in enumerate(columns):
-        special = pc.match_substring_regex(cells, f'[{separator}"\r\n]')
+        special = pc.match_substring_regex(cells.view(pa.binary()), needs_quotes)
         if special.true_count:
             escaped = pc.replace_substring(cells, '"', '""')
             columns[j] = pc.if_else(
                 special, pc.binary_join_element_wise('"', escaped, '"', ""), cells
             )
     rows = pc.binary_join_element_wise(*columns, separator, null_handling="replace")
-    return newline.join([*rows.to_pylist(), ""]).encode()
+    lines = newline.encode().join([*rows.view(pa.binary()).to_pylist(), b""])
+    return lines.decode(errors="surrogateescape")
 
 
 def _write_parquet(
@@ -109,15 +113,14 @@ def _write_parquet(
         schema = pa.schema(dict.fromkeys(source.names, kind))
     widened = [j for j in selected if not pa.types.is_floating(schema.field(j).type)]
     if widened and isinstance(source, ParquetSource):  # Integers stay so unless they have gaps.
-        gaps, start = np.zeros(len(widened), bool), 0
-        for cells, _ in source.blocks(widened):
-            gaps |= np.isnan(source.numbers(cells, widened, start)).any(axis=0)
-            start += len(cells)
+        gaps = np.zeros(len(widened), bool)
+        for cells in source.blocks(widened):
+            gaps |= np.isnan(source.numbers(cells, widened)).any(axis=0)
         widened = list(compress(widened, gaps))
-    for j in widened:
-        schema = schema.set(j, schema.field(j).with_type(pa.float64()))
+    names = {schema.field(j).name for j in widened}
+    fields = [field.with_type(pa.float64()) if field.name in names else field for field in schema]
+    schema = pa.schema(fields, schema.metadata)
     if described := schema.pandas_metadata:  # Or pandas would cast those columns back.
-        names = {schema.field(j).name for j in widened}
         for column in described["columns"]:
             if column.get("field_name") in names:
                 column.update(pandas_type="float64", numpy_type="float64", metadata=None)
@@ -125,6 +128,8 @@ def _write_parquet(
     with pa.OSFile(str(path), "wb") as file, pq.ParquetWriter(file, schema) as writer:
         for block in blocks:
             columns = block.columns()
+            if isinstance(source, DelimitedSource):
+                columns = list(map(as_utf8, columns))
             for j, values in zip(selected, block.values.T, strict=True):
                 if pa.types.is_floating(schema.field(j).type):
                     columns[j] = from_numpy(values)
@@ -142,7 +147,7 @@ def _write_npy(
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for block in blocks:
-            values = source.numbers(block.cells, everything, block.start)
+            values = source.numbers(block.original, everything)
             values[:, selected] = block.values
             file.write(values.astype("<f8").tobytes())
             rows += len(values)

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mvn_jax._io import Selection, open_table
+import mvn_jax as mvn
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the reference datasets are absent")
@@ -17,7 +17,7 @@ def save(folder, content, name="data.csv"):
 
 def read(*paths, **selection):
     """The table and all of its rows."""
-    table = open_table(paths, Selection(**selection))
-    chunks = [chunk.values for chunk in table.chunks()]
+    table = mvn.read(paths, **selection)
+    chunks = [chunk.values for chunk in table.pieces()]
     assert all(chunk.dtype == np.float64 for chunk in chunks)
     return table, np.concatenate([np.empty((0, len(table.columns))), *chunks])

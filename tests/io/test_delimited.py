@@ -1,9 +1,13 @@
+import csv
 import gzip
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy import nan
 from numpy.testing import assert_allclose, assert_array_equal
+
+import mvn_jax as mvn
 
 from .helpers import DATA, needs_data, read, save
 
@@ -41,6 +45,19 @@ SAVED_AS = {
     "R write.csv": '"","x","y"\n"1",1.5,-2\n"2",3,4.25\n"3",NA,6\n',
     "R write.table": '"x" "y"\n"1" 1.5 -2\n"2" 3 4.25\n"3" NA 6\n',
     "numpy.savetxt": "# x y\n1.5 -2\n3 4.25\nnan 6\n",
+    "aligned": "name    x     y\nann   1.5    -2\nbob     3  4.25\ncy     NA     6\n",
+    "aligned to the left": "x    y    \r\n1.5  -2   \r\n3    4.25 \r\n \r\nNA   6    ",
+    "aligned under a title": "Results of 2024\n   x    y\n 1.5   -2\n   3 4.25\n  NA    6\n\x1a",
+    "aligned with decimal commas": "  x    y\n1,5   -2\n  3 4,25\n NA    6\n",
+    "runs of tabs": "name\t\tx\ty\nann\t\t1.5\t-2\nchristopher\t3\t4.25\ncy\t\tNA\t6\n",
+    "spaces, then a tab": 'x   y\tname\n1.5  -2\t"a  b"\n3  4.25\t"c, d"\nNA   6\t"e"\n',
+    "a printed frame": "     x     y\n0  1.5 -2.00\n1  3.0  4.25\n2  NaN  6.00\n",
+    "a gap between single spaces": "x y t\n1.5 -2 a\n3 4.25 b\n 6 c\n",
+    "a gap between tabs": "t\tx\ty\nRoom 1\t1.5\t-2\nRoom 2\t3\t4.25\nRoom 3\t\t6\n",
+    "commas in text between bars": "x|y|t, u\n1.5|-2|a, b\n3|4.25|c, d\n|6|e, f\n",
+    "an empty column": "x,remarks,y\n1.5,,-2\n3,NA,4.25\n,,6\n",
+    "Windows-1252 text": CLEAN.replace("ann", "zoë").encode("cp1252"),
+    "a long cell": CLEAN.replace("ann", '"' + "word, word\n" * 20_000 + '"'),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -69,8 +86,22 @@ def test_every_way_of_saving_gives_the_same_table(tmp_path, content):
         (",0,1\n0,2,3\n1,4,5\n", ["0", "1"], [[2, 3], [4, 5]]),
         ("land,2019,2020\na,15,3\nb,4,7\n", ["2019", "2020"], [[15, 3], [4, 7]]),
         ("a,a\n1,2\n", ["a", "a (column 2)"], [[1, 2]]),
-        ("a,b\n1,\n2,\n", ["a", "b"], [[1, nan], [2, nan]]),
+        ("a,b\n1,\n2,\n", ["a"], [[1], [2]]),
+        ("a b\n275 133\n914 222\n", ["a", "b"], [[275, 133], [914, 222]]),
+        ("Sepal length  Width\n 1.5  2\n 3  4\n", ["Sepal length", "Width"], [[1.5, 2], [3, 4]]),
+        ("Room 12\t5\nRoom 7\t6\n", ["column 2"], [[5], [6]]),
+        ('a,b\n"1,234.5",1\n"13,000",2\n', ["a", "b"], [[1234.5, 1], [13000, 2]]),
+        ('a,b\n"1,234",0.5\n"12,34,567",2\n', ["a", "b"], [[1234, 0.5], [1234567, 2]]),
+        ("a;b\n1,5;2,5\n1.234;3\n", ["a", "b"], [[1.5, 2.5], [1234, 3]]),
+        ("1.234,5;2\n6;1.000\n", ["column 1", "column 2"], [[1234.5, 2], [6, 1000]]),
+        ("a;b\n1.234;2\n5.100;3\n", ["a", "b"], [[1.234, 2], [5.1, 3]]),
+        ("a;b\n1'234.5;2\n5 100;3\n", ["a", "b"], [[1234.5, 2], [5100, 3]]),
+        (b"a;b\n1\xa0234,5;2\n5;3\xa0\n", ["a", "b"], [[1234.5, 2], [5, 3]]),
+        (b"co\xfbt;b\n1;2\n", [r"co\xfbt", "b"], [[1, 2]]),
+        ("a,b\nkg,m\n1,2\n3,4\n", ["a kg", "b m"], [[1, 2], [3, 4]]),
+        (",x,y\nann,1,2\nbob,,\ncy,3,4\n", ["x", "y"], [[1, 2], [nan, nan], [3, 4]]),
         ("a,b\n1,2\n,\n3,4\n", ["a", "b"], [[1, 2], [nan, nan], [3, 4]]),
+        ("a\n\ufeff", ["a"], np.empty((0, 1))),
         ("a,b\n", ["a", "b"], np.empty((0, 2))),
     ],
 )
@@ -106,15 +137,19 @@ def test_gaps_and_codes(tmp_path):
         ("a,b\noops,2\n1,2\n3,4\n", r"row 1 \(line 2\), column 'a': 'oops' is not a number"),
         ("y\noops\n1\n2\n", r"row 1 \(line 2\), column 'y'"),
         ("1,oops,3\n1,2,3\n4,5,6\n", r"row 1 \(line 1\), column 'column 2'"),
-        ("a,b\n1,?\n2,?\n3,?\n4,5\n", r"column 'b'.*--missing"),
+        ("a,b\n1,?\n2,?\n3,?\n4,5\n", r"column 'b'.*missing="),
         ("Title\na,b\n1,2\n\n \n3,1_0\n", r"row 2 \(line 6\), column 'b'"),
-        ("a,b\nkg,m\n1,2\n3,4\n", "'kg' is not a number"),
+        ("a,b\nn.d.,n.d.\n1,2\n3,4\n", "'n.d.' is not a number"),
+        ("a,b\nlow,high\n1,2\n3,4\n5,low\n6,7\n", "'low' is not a number"),
+        ("a,b\n5 kg,2 m\n1,2\n3,4\n", "'5 kg' is not a number"),
         ("a,b\n1,2\n3,-Inf\n", r"row 2 .* column 'b': the value is infinite"),
         ("a,b\n1,2\n3,1e999\n", "infinite"),
         ("a;b\n1,234;2\n5,100;3\n", "'1,234' is ambiguous"),
         ("y\n1,234\n2,250\n", "ambiguous"),
-        ("a;b\n1,5;2,5\n1.234;3\n", "'1.234' does not have the decimal mark"),
-        ('a,b\n"1,234.5",1\n13,2\n', "thousands separators"),
+        ("a;b\n1,5;2,5\n1.23;3\n", "'1.23' does not have the decimal mark"),
+        ("a;b\n1,234;2.500\n5,100;3\n", "'1,234' is ambiguous"),
+        ('a,b\n12.345,"1,2"\n13.456,"2,3"\n', "'1,2' does not have the decimal mark"),
+        ('a,b\n"1,23.5",1\n13,2\n', "thousands separators"),
         ("a,b\n12%,1\n13%,2\n", "percent"),
         ("a,b\n1,2\n\n \n3,4,5\n6,7\n", r"row 2 \(line 5\): the table has 2 columns"),
         ("a,b\n1,2\n3", "row 2 .* '3' has 1"),
@@ -122,12 +157,12 @@ def test_gaps_and_codes(tmp_path):
         ("a,b\n1,5,2\n3,5,4\n", "2 cells on line 1"),
         ("y\n1 234,5\n2 345,6\n", "on line 1"),
         ('x,t\n1,"a\n2,b\n3,c\n', "row 1 .* Close its quote"),
-        ("a    b\n1.5  2\n3    4\n", "aligned with spaces"),
+        ("a    b\n1.5  2\n     4\n10   5\n", r"row 2 \(line 3\).* write NA in its gaps"),
         ("a,b\nfoo,bar\nbaz,qux\n", r"no numeric column.*'a' \(text\)"),
         ("a\x1b[2J,b\n1,2\n\x07,3\n4,5\n", r"'a\\x1b\[2J': '\\x07'"),
         ("", "is empty"),
-        ("é,b\n1,2\n".encode("latin-1"), "UTF-8"),
-        ("a,b\n1,2\n".encode("utf-16"), "UTF-8"),
+        (b"a,b\n1,2\n\xe9,3,4\n5,6\n", r"row 2 .* '\\xe9,3,4' has 3"),
+        ("a,b\n1,2\n".encode("utf-16"), "UTF-8.*encoding='utf-16'"),
         (b"PK\x03\x04rest", "Save it as CSV"),
         (b"\xd0\xcf\x11\xe0rest", "Save it as CSV"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
@@ -147,12 +182,14 @@ def test_errors_name_file_cause_and_place(tmp_path, content, message):
         (b"1;oops;z", r"row 200001 \(line 200002\), column 'b'"),
         (b"1;2", r"row 200001 \(line 200002\)"),
         (b'1;2;"z\n3;4;z', "row 200001 .* Close its quote"),
-        (b"1;\xe9;z", "row 200001: .*UTF-8"),
+        (b"1;\xe9;z", "row 200001 .* is not a number"),
+        (b"1;2;\xe9", [1, 2]),
+        pytest.param(b"1;2;" + b"z" * 3_000_000, [1, 2], id="long cell"),
         pytest.param(b'1;"2;z' + b"\n3;4;z" * 500_000, "row 200001.*quote", id="stray quote"),
     ],
 )
 def test_a_late_row_is_read_as_carefully_as_the_first(tmp_path, monkeypatch, last, outcome):
-    monkeypatch.setattr("mvn_jax._io.delimited.CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 1 << 18)
     path = save(tmp_path, b"a;b;t\n" + b"10;20;text\n" * 200_000 + last + b"\n")
     if isinstance(outcome, str):
         with pytest.raises(ValueError, match=outcome):
@@ -163,7 +200,7 @@ def test_a_late_row_is_read_as_carefully_as_the_first(tmp_path, monkeypatch, las
 
 
 def test_a_last_piece_of_blank_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("mvn_jax._io.delimited.CHUNK_BYTES", 6)
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 6)
     assert read(save(tmp_path, "a,b\n1,2\n3,4\n\n\n"))[1].tolist() == [[1, 2], [3, 4]]
 
 
@@ -176,7 +213,6 @@ def test_digits_survive_exactly(tmp_path):
 
 @needs_data
 def test_reference_datasets():
-    pd = pytest.importorskip("pandas")
     for path in DATA.glob("*.csv"):
         frame = pd.read_csv(path, sep=";" if "winequality" in path.name else ",").select_dtypes(
             "number"
@@ -196,6 +232,98 @@ def test_reference_datasets_with_decimal_commas(tmp_path, name):
 
 @pytest.mark.parametrize("note", ['"two\nlines"', '5" wide', "plain"])
 def test_rows_are_not_cut_between_blocks(tmp_path, monkeypatch, note):
-    monkeypatch.setattr("mvn_jax._io.delimited.CHUNK_BYTES", 11)
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 11)
     path = save(tmp_path, "x,note\n" + "".join(f"{i},{note}\r\n" for i in range(40)) + "\n" * 60)
     assert_array_equal(read(path)[1][:, 0], np.arange(40))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_aligned_text_streams(tmp_path, monkeypatch, end):
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 100)
+    expected = (np.random.default_rng(0).normal(size=(60, 3)) * [1, 100, 1e4]).round(2)
+    np.savetxt(tmp_path / "data.dat", expected, "%10.2f", newline=end)
+    chunks = [chunk.values for chunk in mvn.read(tmp_path / "data.dat").pieces()]
+    assert max(map(len, chunks)) < 6
+    assert_array_equal(np.concatenate(chunks), expected)
+
+
+def test_cells_of_many_lines_do_not_make_blocks_grow(tmp_path, monkeypatch):
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 200)
+    cell = '"' + "line\n" * 9 + '"'
+    path = save(tmp_path, "s,t,x\n" + "".join(f"{cell},{cell},{i}\n" for i in range(99)))
+    chunks = [chunk.values[:, 0] for chunk in mvn.read(path).pieces()]
+    assert max(map(len, chunks)) <= 3
+    assert_array_equal(np.concatenate(chunks), np.arange(99))
+
+
+@pytest.mark.parametrize(
+    ("levels", "names"),
+    [
+        ([["a", "a", "b"], ["x", "y", "x"]], ("a x", "a y", "b x")),
+        ([["a", "b", "c"], ["x", "y", "z"], ["p", "p", "q"]], ("a x p", "b y p", "c z q")),
+        ([["a", "b", "c"], ["x", "x", "x"]], ("a x", "b x", "c x")),
+        ([["a", "a", "a"], [2019, 2020, 2021]], ("a 2019", "a 2020", "a 2021")),
+    ],
+)
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(5),
+        pd.date_range("2024-01-01", periods=5, name="day"),
+        pd.MultiIndex.from_arrays([list("kkkll"), list("mnomn")], names=["g", "h"]),
+    ],
+)
+def test_several_rows_of_headers(tmp_path, levels, names, index):
+    expected = np.random.default_rng(0).normal(size=(5, 3))
+    pd.DataFrame(expected, index, pd.MultiIndex.from_arrays(levels)).to_csv(tmp_path / "a.csv")
+    table, values = read(tmp_path / "a.csv")
+    assert table.columns == names
+    assert_array_equal(values, expected)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "utf-8-sig"])
+def test_a_named_encoding(tmp_path, encoding):
+    content = "Étude\r\ncoût\tb\r\n1,5\trefusé\r\n2\t3\r\n".encode(encoding)
+    for saved in (content, gzip.compress(content)):
+        table, values = read(save(tmp_path, saved), encoding=encoding, missing="Refusé")
+        assert table.columns == ("coût", "b")
+        assert_array_equal(values, [[1.5, nan], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("nope", "no encoding 'nope'"), ("hex", "no encoding"), ("utf-16", "is not UTF-16 text")],
+)
+def test_a_wrong_encoding(tmp_path, encoding, message):
+    with pytest.raises(ValueError, match=message):
+        read(save(tmp_path, CLEAN), encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("last", "left_out"), [("", {"b": "no values"}), ("late", {"b": "text"}), ("7", {})]
+)
+def test_a_column_that_is_empty_at_first(tmp_path, last, left_out):
+    table, values = read(save(tmp_path, "a,b\n" + "1.5,\n" * 30_000 + f"2,{last}\n"))
+    assert table.left_out == left_out
+    assert values[-1].tolist() == ([2] if left_out else [2, 7])
+
+
+@pytest.mark.parametrize("rows", [0, 50_000])
+def test_a_line_over_the_limit_is_refused_before_its_end(tmp_path, rows):
+    """What follows it is damaged, so reading on would give another error."""
+    content = gzip.compress(b"1,2\n" * rows + b"1," * 25_000_000, 1)[:-8]
+    with pytest.raises(ValueError, match="more than 16,000,000 bytes"):
+        read(save(tmp_path, content))
+
+
+def test_the_limits_of_width(tmp_path):
+    lines = ",".join(["-1.234567890123456789e-01"] * 100_000) + "\n" + "1," * 99_999 + "1\n"
+    assert len(mvn.read(save(tmp_path, lines)).columns) == 100_000
+    with pytest.raises(ValueError, match="200,001 cells on line 1"):
+        read(save(tmp_path, "1," * 200_000 + "1\n"))
+
+
+def test_the_csv_module_is_left_as_found(tmp_path):
+    limit = csv.field_size_limit(1000)
+    read(save(tmp_path, SAVED_AS["a long cell"]))
+    assert csv.field_size_limit(limit) == 1000

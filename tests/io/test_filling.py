@@ -7,7 +7,9 @@ import pytest
 from numpy import nan
 from numpy.testing import assert_array_equal
 
-from mvn_jax._io import Selection, atomic_write, printable, write_filled
+import mvn_jax as mvn
+from mvn_jax._io.atomic import atomic_write
+from mvn_jax._io.text import printable
 
 from .helpers import read, save
 
@@ -18,7 +20,7 @@ def fill(values):
 
 def filled(source, name, **selection):
     destination = source.with_name(name)
-    return destination, write_filled(source, destination, Selection(**selection), fill)
+    return destination, mvn.read(source, **selection).write_filled(destination, fill)
 
 
 def test_csv_keeps_everything_but_the_gaps(tmp_path):
@@ -36,6 +38,9 @@ def test_csv_keeps_everything_but_the_gaps(tmp_path):
         ("a.tsv", "x\tt\n\tb,c\n1\td\n", "out.csv", 'x,t\n0.5,"b,c"\n1,d\n'),
         ("a.csv", 'x,y\n"1,5",\n2,3\n', "out.csv", 'x,y\n"1,5","0,5"\n2,3\n'),
         ("a.csv", "1,\n,4\n5,6\n", "out.csv", "1,0.5\n0.5,4\n5,6\n"),
+        ("a.dat", ' x  t\nNA  "b  c"\n 1  d\n', "out.csv", "x,t\n0.5,b  c\n1,d\n"),
+        ("a.dat", ' x  t\nNA  "b  c"\n 1  ""\n', "out.txt", ' x  t\n0.5 "b  c"\n1 ""\n'),
+        ("a.csv", "x;y\n1.234,5;\n2;3\n", "out.csv", "x;y\n1.234,5;0,5\n2;3\n"),
         ("a.csv", "x,y\n", "out.csv", "x,y\n"),
     ],
 )
@@ -48,8 +53,7 @@ def test_text_formats(tmp_path, name, content, output, expected):
 @pytest.mark.parametrize("source_format", ["csv", "parquet", "npy"])
 @pytest.mark.parametrize("output", ["out.csv", "out.PARQUET", "out.npy"])
 def test_any_format_to_any(tmp_path, monkeypatch, source_format, output):
-    for module in ("npy", "parquet"):
-        monkeypatch.setattr(f"mvn_jax._io.{module}.CHUNK_BYTES", 40)
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 40)
     values = np.random.default_rng(0).normal(size=(11, 2))
     values[::3, 0] = values[::5, 1] = nan
     frame, source = pd.DataFrame(values, columns=["x", "y"]), tmp_path / f"in.{source_format}"
@@ -103,7 +107,7 @@ def test_an_interrupt_keeps_the_old_output(tmp_path):
 
     source, destination = save(tmp_path, "x,y\n1,\n2,3\n"), save(tmp_path, "old", "out.csv")
     with pytest.raises(KeyboardInterrupt):
-        write_filled(source, destination, Selection(), interrupt)
+        mvn.read(source).write_filled(destination, interrupt)
     assert destination.read_text() == "old"
     assert sorted(os.listdir(tmp_path)) == ["data.csv", "out.csv"]
 
@@ -118,3 +122,22 @@ def test_atomic_write(tmp_path):
 
 def test_printable():
     assert printable("größe [$]\x1b\n\u202e") == "größe [$]\\x1b\\n\\u202e"
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "named"), [("cp1252", "utf-8"), ("cp1252", "cp1252"), ("utf-16", "utf-16")]
+)
+def test_the_bytes_of_text_survive(tmp_path, saved_as, named):
+    text = 'région;coût\r\n"é;è";{}\r\nÎle €;1\u00a0234,5\r\n'
+    source = save(tmp_path, text.format("").encode(saved_as))
+    copy = filled(source, "out.csv", encoding=named)[0]
+    assert copy.read_bytes() == text.format("0,5").encode(saved_as)
+    assert "région\tcoût" in filled(source, "out.tsv", encoding=named)[0].read_text(saved_as)
+    frame = pd.read_parquet(filled(source, "out.parquet", encoding=named)[0])
+    assert frame.iloc[0].tolist() == [r"\xe9;\xe8" if named == "utf-8" else "é;è", 0.5]
+
+
+def test_totals_are_copied_unchanged(tmp_path):
+    text = "x,y,z\n100,200,{}\n150,250,1\n{},300,2\n250,750,\n"
+    destination, count = filled(save(tmp_path, text.format("", "")), "out.csv")
+    assert (destination.read_text(), count) == (text.format(0.5, 0.5), 2)

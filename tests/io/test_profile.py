@@ -1,18 +1,21 @@
+import re
+
 import numpy as np
 import pytest
 from numpy import nan
 from numpy.testing import assert_array_equal
 
-from mvn_jax._io import ColumnProfile
+from mvn_jax._io.profile import ColumnProfile
 
-from .helpers import DATA, needs_data, read
+from .helpers import DATA, needs_data, read, save
 
 
 def codes(column, pieces=7):
     profile = ColumnProfile(["x"])
     for piece in np.array_split(np.random.default_rng(0).permutation(column), pieces):
         profile.update(piece.astype(float)[:, None])
-    return [(value, times) for _, value, times in profile.suspected_codes()]
+    found = re.findall(r"far-out value (\S+) in (\d+) rows", " ".join(profile.notes()))
+    return [(float(value), int(times)) for value, times in found]
 
 
 def test_count_and_range_skip_gaps():
@@ -58,7 +61,29 @@ def test_ordinary_columns_raise_no_alarm():
 @needs_data
 def test_reference_datasets_raise_no_alarm():
     for path in DATA.glob("*.csv"):
-        table, values = read(path)
-        profile = ColumnProfile(table.columns)
-        profile.update(values)
-        assert profile.suspected_codes() == []
+        assert not any("far-out" in note or "sums" in note for note in read(path)[0].notes)
+
+
+@pytest.mark.parametrize(
+    ("column", "counts"),
+    [
+        (np.arange(1001, 1031), True),
+        (np.r_[1:30, 31], False),
+        (np.r_[1:16, 1:16], False),
+        (np.arange(30) + 0.5, False),
+        (np.full(30, 7), False),
+    ],
+)
+def test_a_column_that_counts_the_rows(tmp_path, monkeypatch, column, counts):
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 30)
+    path = save(tmp_path, "id,x\n" + "".join(f"{value},0.5\n" for value in column) + ",\n")
+    table, _ = read(path, path)
+    assert table.columns == ("id", "x")
+    assert any("'id' counts the rows" in note for note in table.notes) == counts
+
+
+def test_a_code_that_comes_late_in_the_file():
+    profile = ColumnProfile(["x"])
+    for piece in ([1, 2, 3, 4, 5], [2, 4, 1], [-7777, 3], [5, -7777], [-7777, -7777]):
+        profile.update(np.array(piece, float)[:, None])
+    assert "-7777 in 4 rows" in next(profile.notes())

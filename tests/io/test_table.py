@@ -1,10 +1,14 @@
+import ast
 import gc
+import graphlib
 import gzip
 import io
 import subprocess
 import sys
 import tempfile
+import threading
 from decimal import Decimal
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +19,8 @@ import pytest
 from numpy import nan
 from numpy.testing import assert_array_equal
 
-from mvn_jax._io import Selection, open_table
+import mvn_jax as mvn
+from mvn_jax._io.source import ahead
 
 from .helpers import read, save
 
@@ -66,8 +71,8 @@ def test_odd_names_and_paths_are_plain_text(tmp_path, monkeypatch):
 
 
 def test_weights(tmp_path):
-    table = open_table([save(tmp_path, "w,x\n2,1\n0,inf\n,\n0.5,3\n")], Selection(weights="w"))
-    (chunk,) = table.chunks()
+    table = mvn.read([save(tmp_path, "w,x\n2,1\n0,inf\n,\n0.5,3\n")], weights="w")
+    (chunk,) = table.pieces()
     assert table.columns == ("x",)
     assert_array_equal(chunk.values[:, 0], [1, nan, nan, 3])
     assert_array_equal(chunk.weights, [2, 0, 0, 0.5])
@@ -101,7 +106,7 @@ def test_standard_input_can_be_read_twice_and_leaves_nothing(tmp_path, monkeypat
     piped = io.BytesIO(gzip.compress(ABC.replace(",", ";").encode()))
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=piped))
     table, values = read("-")
-    assert_array_equal(next(table.chunks()).values, values)
+    assert_array_equal(next(table.pieces()).values, values)
     del table
     gc.collect()
     assert not list(tmp_path.iterdir())
@@ -126,7 +131,7 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, terminal):
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr("tqdm.tqdm", lambda **options: tqdm(**options | {"delay": 0}))
-    list(open_table([save(tmp_path, ABC)]).chunks())
+    list(mvn.read([save(tmp_path, ABC)]).pieces())
     assert ("Reading" in screen.getvalue()) == terminal
 
 
@@ -159,7 +164,7 @@ def test_parquet_leaves_out_the_pandas_index(tmp_path):
 @pytest.mark.parametrize("dtype", ["<f8", ">f4", "i2"])
 @pytest.mark.parametrize("order", "CF")
 def test_npy_is_read_in_windows(tmp_path, monkeypatch, dtype, order):
-    monkeypatch.setattr("mvn_jax._io.npy.CHUNK_BYTES", 100)
+    monkeypatch.setattr("mvn_jax._io.source.CHUNK_BYTES", 100)
     array = np.arange(51).reshape(17, 3).astype(dtype, order=order)
     np.save(path := tmp_path / "data.npy", array)
     assert_array_equal(read(path)[1], array)
@@ -191,10 +196,119 @@ def test_libraries_load_only_when_needed(tmp_path):
     pq.write_table(pa.table({"a": [1, None]}), tmp_path / "data.parquet")
     script = """if True:
         import sys
-        from mvn_jax._io import open_table
-        assert not {"duckdb", "pyarrow", "tqdm", "jax"} & set(sys.modules)
-        list(open_table(sys.argv[1:]).chunks())
+        import mvn_jax as mvn
+        mvn.read
+        assert not {"pyarrow", "tqdm", "jax"} & set(sys.modules)
+        list(mvn.read(sys.argv[1:]).pieces())
         assert not {"pandas", "tqdm", "jax"} & set(sys.modules)
     """
     paths = save(tmp_path, "a;t\n 1,5;x\nnA;y\n"), tmp_path / "data.parquet"
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
+
+
+def test_imports_stay_inside_and_make_no_cycle():
+    graph = {}
+    for path in (Path(mvn.__file__).parent / "_io").glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        graph[f"mvn_jax._io.{path.stem}"] = {name for name in modules if "jax" in name}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", ">f8", np.longdouble])
+def test_codes_and_epsilon_of_every_float_type(tmp_path, dtype):
+    np.save(path := tmp_path / "data.npy", np.array([1.5, -99.9, -9999, 3], dtype))
+    (chunk,) = mvn.read(path, missing=[-99.9, "-9999"]).pieces()
+    assert_array_equal(chunk.values[:, 0], [1.5, nan, nan, 3])
+    assert chunk.epsilon.tolist() == [max(float(np.finfo(dtype).eps), 2.0**-52)]
+
+
+def test_epsilon_is_that_of_each_column_in_each_file(tmp_path):
+    types = {"w": "f4", "a": "f2", "b": "f4", "c": "i4"}
+    frame = pd.DataFrame({name: np.array([1, 3], kind) for name, kind in types.items()})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "b.csv")
+    table = mvn.read(sorted(tmp_path.iterdir()), columns=list("cba"), weights="w")
+    exponents = [np.log2(chunk.epsilon).tolist() for chunk in table.pieces()]
+    assert exponents == [[-52, -23, -10], [-52, -52, -52]]
+
+
+def test_a_damaged_parquet_page(tmp_path):
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    path = tmp_path / "data.parquet"
+    pq.write_table(pa.table({"x": [1.0, 2.5, 4.0]}), path, write_page_checksum=True, **plain)
+    path.write_bytes(path.read_bytes().replace(np.float64(2.5).tobytes(), np.float64(3).tobytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        read(path)
+
+
+def test_parquet_columns_without_values(tmp_path):
+    columns = {
+        "x": [1.0, 2, 4],
+        "constant": [5, 5, 5],
+        "late": [None, None, 3.0],
+        "nans": [nan] * 3,
+        "nulls": pa.nulls(3),
+        "codes": [-9] * 3,
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "data.parquet", row_group_size=2)
+    table, _ = read(path, missing=-9)
+    assert table.left_out == dict.fromkeys(["nans", "nulls", "codes"], "no values")
+
+
+def test_a_folder_of_parquet_parts(tmp_path):
+    (folder := tmp_path / "parts" / "year=2024").mkdir(parents=True)
+    pq.write_table(pa.table({"x": [1, None], "y": [3, 4]}), folder / "part-2.parquet")
+    pq.write_table(pa.table({"y": [6.5], "x": [5]}), folder / "part-10.parquet")
+    for name in ("_SUCCESS", ".part-2.parquet.crc"):
+        save(folder, "", name)
+    table, values = read(folder.parent)
+    assert_array_equal(values, [[1, 3], [nan, 4], [5, 6.5]])
+    assert "'year'" in table.notes[0]
+    table.write_filled(tmp_path / "out.parquet", np.zeros_like)
+    assert_array_equal(read(tmp_path / "out.parquet")[1], np.nan_to_num(values))
+
+    pq.write_table(pa.table({"x": [5]}), folder / "part-11.parquet")
+    with pytest.raises(ValueError, match="part-11.parquet has other columns"):
+        read(folder)
+    with pytest.raises(ValueError, match="a.csv .* not a Parquet file"):
+        read(save(folder, ABC, "a.csv").parent)
+
+
+def test_notes_and_profile_are_whole_after_one_pass(tmp_path):
+    rows = "".join(f"r,{i},{x}\n" for i, x in enumerate([1, 3, 2, -999, -999], 1))
+    table = mvn.read(save(tmp_path, f"t,id,x\n{rows}sum,15,-1992\n"))
+    assert table.profile is None and table.notes == ["Left out: 't' (text)."]
+    list(table.pieces())
+    notes = table.notes
+    for note, words in zip(notes, ["totals", "'t'", "missing=[-999]", "counts"], strict=True):
+        assert words in note
+    assert sum(len(chunk.values) for chunk in table.pieces()) == 5
+    assert table.notes == notes
+    assert (table.profile.count.tolist(), table.profile.maximum.tolist()) == ([5, 5], [5, 3])
+
+
+def test_options_are_spelled_for_the_reader_and_cells_are_not(tmp_path):
+    with pytest.raises(ValueError) as caught:
+        read(save(tmp_path, "--exclude,b\n1,2\nmissing=[...],3\n4,5\n"))
+    python, command = str(caught.value), mvn.as_flags(caught.value)
+    own_text = "column '--exclude': 'missing=[...]' is not a number."
+    assert own_text in python and own_text in command
+    assert "--" not in python.split(own_text)[1] and "exclude=[...]" in python
+    assert command.endswith("--missing if it marks a gap, or leave the column out with --exclude.")
+
+
+def test_an_abandoned_pass_waits_for_no_thread():
+    """The garbage collector may close it while holding a lock that the thread needs."""
+    release, finished = threading.Event(), threading.Event()
+
+    def items():
+        yield 1
+        release.wait(10)
+        finished.set()
+
+    stream = ahead(items())
+    next(stream)
+    stream.close()
+    assert not finished.is_set()
+    release.set()
