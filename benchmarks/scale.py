@@ -4,8 +4,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -53,6 +55,12 @@ def write(path: Path, megabytes: float, d: int = D) -> None:
             for _ in range(repeats):
                 rows.tofile(file)
         return
+    if path.suffix == ".dat":
+        np.savetxt(path, rows, "%12.6f")
+        block = path.read_bytes()
+        with open(path, "ab") as file:
+            file.writelines([block] * int(megabytes * 1e6 / len(block)))
+        return
     table = pyarrow.table({f"x{j}": rows[:, j] for j in range(d)})
     open_writer = pyarrow.csv.CSVWriter if path.suffix == ".csv" else pyarrow.parquet.ParquetWriter
     with open_writer(path, table.schema) as writer:
@@ -86,32 +94,51 @@ def reading(folder: Path, megabytes: float) -> None:
         "seconds",
         "Arrow's scan",
         "cost",
+        "pandas alone",
         "pandas and numpy.cov",
         "ratio",
     )
     pandas = harness.optional("pandas")
-    for suffix in (".csv", ".parquet"):
+    for suffix in (".csv", ".dat", ".parquet"):
         path = folder / f"large{suffix}"
         write(path, megabytes)
 
         def scan(path: Path = path) -> int:
-            if path.suffix == ".csv":  # Arrow's streaming reader would use only one core
-                return len(pyarrow.csv.read_csv(path))
-            return sum(map(len, pyarrow.parquet.ParquetFile(path).iter_batches()))
+            if path.suffix == ".parquet":
+                return sum(map(len, pyarrow.parquet.ParquetFile(path).iter_batches()))
+            return len(pyarrow.csv.read_csv(path))  # Arrow's streaming reader uses only one core
 
-        def with_pandas(path: Path = path) -> np.ndarray:
-            frame = pandas.read_csv(path) if path.suffix == ".csv" else pandas.read_parquet(path)
-            return np.cov(frame.to_numpy(), rowvar=False, bias=True)
+        def frame(path: Path = path) -> Any:
+            if path.suffix == ".dat":
+                return pandas.read_csv(path, sep=r"\s+", header=None)
+            return pandas.read_csv(path) if path.suffix == ".csv" else pandas.read_parquet(path)
 
-        fit = mvn.fit(path)
-        if fit.n != scan() or (pandas and difference(fit.cov, with_pandas()) > 1e-9):
+        def with_pandas() -> np.ndarray:
+            return np.cov(frame().to_numpy(), rowvar=False, bias=True)
+
+        fit = mvn.fit(mvn.read(path))
+        rows = scan() + (suffix == ".dat")  # which has no header
+        if fit.n != rows or (pandas and difference(fit.cov, with_pandas()) > 1e-9):
             raise AssertionError("the readers disagree")
-        calls = [lambda path=path: mvn.fit(path), scan, with_pandas if pandas else lambda: None]
-        ours, scanned, theirs = np.min(
-            [[best_seconds(call, 0) for call in calls] for _ in range(3)], axis=0
+        calls = {"ours": lambda path=path: mvn.fit(mvn.read(path))}
+        calls |= {} if suffix == ".dat" else {"scan": scan}  # Arrow cannot split aligned text
+        calls |= {"frame": frame, "pandas": with_pandas} if pandas else {}
+        rounds = [[best_seconds(call, 0) for call in calls.values()] for _ in range(3)]
+        best = dict(zip(calls, np.min(rounds, axis=0), strict=True))
+        seconds = defaultdict(str, {name: f"{value:.2f}" for name, value in best.items()})
+        cost = f"{best['ours'] / best['scan']:.2f}x" if "scan" in best else ""
+        ratio = f"{best['pandas'] / best['ours']:.2f}x" if pandas else ""
+        print_row(
+            [
+                suffix,
+                seconds["ours"],
+                seconds["scan"],
+                cost,
+                seconds["frame"],
+                seconds["pandas"],
+                ratio,
+            ]
         )
-        versus = [f"{theirs:.2f}", f"{theirs / ours:.2f}x"] if pandas else ["", ""]
-        print_row([suffix, f"{ours:.2f}", f"{scanned:.2f}", f"{ours / scanned:.2f}x", *versus])
         path.unlink()
 
 
@@ -124,7 +151,7 @@ def memory(folder: Path, megabytes: float) -> None:
         f"{10 * megabytes:,g} MB",
         "rise",
     )
-    for suffix, d in [(".csv", D), (".parquet", D), (".npy", 64)]:
+    for suffix, d in [(".csv", D), (".dat", D), (".parquet", D), (".npy", 64)]:
         path, peaks = folder / f"large{suffix}", []
         for size in (megabytes, 10 * megabytes):
             write(path, size, d)
