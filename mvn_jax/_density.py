@@ -172,7 +172,7 @@ def _each_row(residuals: Residuals, matrix: Any, function: RowFunction, kind: st
 
 
 def _over_rows(function: RowFunction, residuals: Residuals, covariance: Structure) -> Any:
-    shape, covariance = _shape(residuals, covariance), covariance.factored()
+    shape, covariance = _shape(residuals, covariance), _accurate(covariance, residuals)
     if covariance.batch_shape or _too_few(shape):
         formed = namespace(residuals).broadcast_to(residuals.formed(), shape)
         return function(covariance, formed, residuals.mask)
@@ -198,7 +198,7 @@ def _log_likelihood(residuals: Residuals, matrix: Any, kind: str) -> Any:
         residuals = residuals._replace(weights=nan_if_invalid(weights.astype(residuals.mean.dtype)))
     if covariance.batch_shape or _too_few(shape):
         return covariance.batch_total(residuals)
-    return covariance.factored().total(_flat(residuals, shape))
+    return _accurate(covariance, residuals).total(_flat(residuals, shape))
 
 
 @functools.partial(jax.jit, static_argnames="kind")
@@ -212,6 +212,10 @@ def _summary_log_likelihood(n: Any, root: Any, residuals: Residuals, matrix: Any
     deviations = jnp.concatenate([residuals.formed()[None], root.T])
     log_det, distances = covariance.factored().terms(deviations)
     return jnp.asarray(n, distances.dtype) * log_density(len(root), log_det, distances.sum())
+
+
+def _accurate(covariance: Structure, residuals: Residuals) -> Structure:
+    return covariance.factored() if residuals.mask is None else covariance
 
 
 def _for_jax(arguments: Arguments, shaped: Any) -> tuple[Residuals, Any]:

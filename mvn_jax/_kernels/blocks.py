@@ -1,6 +1,7 @@
 """Run a function over blocks of rows, on whichever devices hold them.
 
 `per_row` is a pytree of arrays with one entry for each row, and `shared` one that all rows share.
+A function of both gives a pair: something to add up, and something to join row by row.
 """
 
 import math
@@ -9,102 +10,94 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mvn_jax._kernels import control
 from mvn_jax._types import PyTree
 
-BlockFunction = Callable[[PyTree, PyTree], PyTree]
+ShardFunction = Callable[[PyTree, PyTree], PyTree]
+BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
 
-# Past this many blocks the rounding of a running sum starts to show in float32.
-_PLAIN_SUM_BLOCKS = 64
+# Past so many blocks, the rounding of a running sum starts to show.
+_PLAIN_SUM_BLOCKS = {"float32": 64, "float64": 4096}
+# A program for fewer values is not traced for an accelerator unless the machine has one.
+_ACCELERATOR_VALUES = 2**25
 
 
 def over_blocks(
-    function: Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]],
-    per_row: PyTree,
-    shared: PyTree,
-    limit: int,
-    used: Any = None,
+    function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int, used: Any = None
 ) -> tuple[PyTree, PyTree]:
-    """Add up the first result of `function(block, shared, skip)`, and join its second by row.
+    """Apply `function(block, shared, skip)` to one device's rows, at most `limit` at a time.
 
-    A block has at most `limit` rows. The last overlaps the one before it, so that one shape serves
-    any n: `skip` is None, or how many of the block's first rows that other block takes care of.
-    Given `used`, blocks that lie wholly after that many rows are left out.
+    The last block overlaps the one before it, so that one shape serves any n: `skip` is None, or
+    how many of the block's first rows that other block takes care of. Given `used`, blocks that lie
+    wholly after that many rows are left out.
     """
+    n = row_count(per_row)
+    count, size = _split(n, limit)
+    if count == 1:
+        return function(per_row, shared, None)
+    needed = count if used is None else jnp.clip(-(-used // size), 1, count)
+    function = jax.jit(function, inline=True)  # traced for its shapes, the loop finds it cached
+    place = _index_type(n)
 
-    def on_shard(shard: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
-        n = row_count(shard)
-        count, size = _split(n, limit)
-        if count == 1:
-            return function(shard, shared, None)
-        needed = count
-        if used is not None and n == row_count(per_row):
-            needed = jnp.clip(-(-used // size), 1, count)
+    def on_block(index: Any) -> tuple[Any, PyTree, PyTree]:
+        wanted = jnp.asarray(index, place) * place(size)
+        start = jnp.minimum(wanted, place(n - size))
+        skip = None if count * size == n else (wanted - start).astype(jnp.int32)
+        block = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), per_row)
+        return start, *function(block, shared, skip)
 
-        def on_block(index: Any) -> tuple[Any, PyTree, PyTree]:
-            start = jnp.minimum(index * size, n - size)
-            skip = None if count * size == n else (index * size - start).astype(jnp.int32)
-            block = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), shard)
-            return start, *function(block, shared, skip)
+    def add(turn: Array, carry: PyTree) -> PyTree:
+        total, lost, joined = carry
+        # From the end, so that what a block wrote for its skipped rows is overwritten.
+        start, term, values = on_block(needed - 1 - turn)
+        joined = jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            joined,
+            values,
+        )
+        if lost is None:
+            return jax.tree.map(jnp.add, total, term), None, joined
+        term = jax.tree.map(jnp.add, term, lost)  # Kahan's compensated sum
+        new_total = jax.tree.map(jnp.add, total, term)
+        return new_total, jax.tree.map(_rounding_lost, total, term, new_total), joined
 
-        def add(turn: Array, carry: PyTree) -> PyTree:
-            total, lost, joined = carry
-            # From the end, so that what a block wrote for its skipped rows is overwritten.
-            start, term, values = on_block(needed - 1 - turn)
-            joined = jax.tree.map(
-                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-                joined,
-                values,
-            )
-            if lost is None:
-                return jax.tree.map(jnp.add, total, term), None, joined
-            term = jax.tree.map(jnp.add, term, lost)  # Kahan's compensated sum
-            new_total = jax.tree.map(jnp.add, total, term)
-            return new_total, jax.tree.map(_rounding_lost, total, term, new_total), joined
+    _, sums, values = jax.eval_shape(on_block, 0)
+    zeros = jax.tree.map(jnp.zeros_like, sums)
+    joined = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), values)
+    compensated = any(count > _PLAIN_SUM_BLOCKS[part.dtype.name] for part in jax.tree.leaves(sums))
+    start = (zeros, zeros if compensated else None, joined)
+    return control.fori_loop(needed, jax.checkpoint(add, prevent_cse=False), start)[::2]
 
-        _, sums, values = jax.eval_shape(on_block, 0)
-        zeros = jax.tree.map(jnp.zeros_like, sums)
-        joined = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), values)
-        start = (zeros, zeros if count > _PLAIN_SUM_BLOCKS else None, joined)
-        return control.fori_loop(needed, jax.checkpoint(add, prevent_cse=False), start)[::2]
+
+def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
+    """`run(on_cpu)`, for the platform that the program is compiled for."""
+    if jax.export.is_symbolic_dim(rows.size):
+        return run(False)
+    if rows.size < _ACCELERATOR_VALUES and jax.default_backend() == "cpu":
+        return run(True)
+    return lax.platform_dependent(cpu=lambda: run(True), default=lambda: run(False))
+
+
+def over_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
+    """Apply `function(shard, shared)` to each device's rows. Only the sums cross devices."""
 
     def with_shard_axis(shard: PyTree, shared: PyTree) -> PyTree:
-        # Once `function` is traced for its shapes, the loop finds it in this cache.
-        sums, values = on_shard(*control.varying_like((shard, shared), ()))
+        sums, values = function(*control.varying_like((shard, shared), ()))
         return jax.tree.map(lambda leaf: leaf[None], sums), values
 
-    function = jax.jit(function, inline=True)
     sums, values = map_shards(with_shard_axis, per_row, shared)
     return jax.tree.map(lambda leaf: leaf.sum(axis=0), sums), values
 
 
-def sum_blocks(function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
-    """The sum of `function((*block, skip), shared)`."""
-    return over_blocks(
-        lambda block, shared, skip: (function((*block, skip), shared), None), per_row, shared, limit
-    )[0]
+def sum_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> PyTree:
+    return over_shards(lambda *arguments: (function(*arguments), None), per_row, shared)[0]
 
 
-def map_blocks(function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
-    """The results of `function(block, shared)` for each row."""
-    return over_blocks(
-        lambda block, shared, _: (None, function(block, shared)), per_row, shared, limit
-    )[1]
-
-
-def sum_shards(function: BlockFunction, per_row: PyTree, shared: PyTree) -> PyTree:
-    """Add up `function` over each device's rows. Only its results cross devices."""
-
-    def with_shard_axis(per_row: PyTree, shared: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf[None], function(per_row, shared))
-
-    return jax.tree.map(lambda leaf: leaf.sum(axis=0), map_shards(with_shard_axis, per_row, shared))
-
-
-def map_shards(function: BlockFunction, per_row: PyTree, shared: PyTree) -> PyTree:
+def map_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> PyTree:
     """Apply `function` to each device's rows, and join its results along their first axis."""
     sharding = jax.typeof(jax.tree.leaves(per_row)[0]).sharding
     mesh = sharding.mesh
@@ -147,6 +140,15 @@ def _split(n: int, limit: int) -> tuple[int, int]:
         size = min(limit, -(-size // 256) * 256)  # whole vector registers and whole GPU lanes
         count = -(-n // size)
     return count, size
+
+
+def _index_type(n: int) -> Any:
+    """Unsigned, which takes twice the rows and spares a check for negative places."""
+    if n < 2**32 - 2**28:  # the last block may start past the end
+        return np.uint32
+    if jax.dtypes.canonicalize_dtype(np.uint64) != np.uint64:
+        raise ValueError(f"{n:,} rows on one device need 64-bit indices: set jax_enable_x64")
+    return np.uint64
 
 
 def _rounding_lost(total: Array, term: Array, new_total: Array) -> Array:

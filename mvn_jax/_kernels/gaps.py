@@ -1,119 +1,206 @@
 """Condition a dense covariance S on the observed entries o of each row, which has the gaps g.
 
-There are three forms. With few gaps the precision K is quickest, as only K_gg has to be inverted:
+With few gaps the precision K is quickest, as only K_gg has to be inverted:
 
     the gaps have mean -K_gg^-1 (K r)_g and covariance K_gg^-1,   det S_oo = det S det K_gg
 
-With few observed entries it is S_oo that is small. Both square the condition number of the
-Cholesky factor, so the third form, which is slow, works on the factor alone.
+With few observed entries it is S_oo that is small. So a row needs the inverse of at most d / 2
+listed columns. Both ways square the condition number of the Cholesky factor, and `ByFactor`, which
+is slow, does not.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, namespace, plain_rules
-from mvn_jax._types import Array, Matrix, Scalar, Vector, pytree, static
+from mvn_jax._kernels import control, linalg, lists, rounding
+from mvn_jax._kernels.forms import Block, Form, Sums, count_by_row, weighted_scatter
+from mvn_jax._kernels.gradients import with_gradient
+from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._kernels.widths import BLOCK_ROWS
+from mvn_jax._kernels.widths import plan as plan
+from mvn_jax._types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
 
 Table = Float[Array, "n d"]
 Mask = Bool[Array, "n d"]
 Terms = tuple[Float[Array, " n"], Float[Array, " n"]]  # log det S_oo and r_o^T S_oo^-1 r_o
 
-_SWEPT_SIZE = 32  # up to here, a sweep over the whole block is quicker than LAPACK row by row
+
+_FEW_ROWS_WORK = 2**22  # n d^3, up to which lists would take longer to compile than they save
 
 
-def forms(scale_tril: Matrix, widths: Sequence[int], safe: bool) -> tuple["Listed | ByFactor", ...]:
-    """A form for each width: of so many gaps, or if negative, of so many observed entries.
-
-    If `safe`, an ill-conditioned factor is used as it is.
-    """
-    spread = constant(linalg.row_norms(scale_tril))
-    root = scale_tril / spread[:, None]  # in standard units, derivatives cannot overflow
-    limit = rounding.squaring_limit(root.dtype)
-    usable = rounding.amplification(constant(root), spread / spread) < limit if safe else True
-    by_width: list[Any] = []
-    if any(width >= 0 for width in widths):
-        precision = linalg.times_transpose(linalg.invert_lower(root).T)
-        log_det = linalg.log_det_of_root(root)
-        by_width += [ByPrecision(precision, spread, log_det, usable, w) for w in widths if w >= 0]
-    if any(width < 0 for width in widths):
-        corr = linalg.times_transpose(root)
-        # An invalid matrix gives NaN even where the mask hides it.
-        nothing = 0 * constant(linalg.log_det_of_root(root))
-        by_width += [ByCovariance(corr, spread, nothing, usable, -w) for w in widths if w < 0]
-    return (*by_width, ByFactor(scale_tril)) if safe else tuple(by_width)
+def are_few(n: int, d: int) -> bool:
+    return not jax.export.is_symbolic_dim(n) and n * d**3 <= _FEW_ROWS_WORK
 
 
-def usual_widths(d: int, traced: bool) -> tuple[int, ...]:
-    """For a mask that is not known yet. Each width has to be compiled; NumPy's cost nothing."""
-    ladder = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
-    if traced:
-        ladder = next((rungs for rungs in _LADDERS if 4 * rungs[-1] >= d), _LADDERS[-1])
-    return (*(width for width in ladder if 2 * width <= d), -d)
-
-
-_LADDERS: list[Any] = [(4,), (4, 8), (4, 8, 16), (8, 16, 32), (16, 32, 64)]
+def is_squarable(scale_tril: Matrix) -> Scalar:
+    """Whether the covariance and its inverse keep enough of the factor's digits."""
+    root = constant(scale_tril)
+    growth = rounding.amplification(root, linalg.row_norms(root))
+    return growth < rounding.squaring_limit(root.dtype)
 
 
 @pytree
-class Listed:
-    """A form that inverts, for each row, the submatrix of a list of at most `width` columns."""
+class Listed(Form):
+    """Inverts a submatrix of K or of S for each row. A block takes the least width that it can."""
 
-    matrix: Matrix
+    matrices: Float[Array, "sides d d"]  # K and perhaps S, in units of `spread`
+    padded: Float[Array, " cells"]  # the same, each continued by the identity, and flat
     spread: Vector
-    log_det: Scalar
-    usable: Scalar
-    width: int = static()
+    log_det: Scalar  # of S in those units
+    widths: tuple[int, ...] = static()
+
+    @classmethod
+    def of(cls, cov: Matrix, inverse: Matrix, log_det: Scalar, spread: Vector, widths: Any) -> Any:
+        """If the widths are negative, a row lists its observed columns where those are fewer."""
+        xp, most = namespace(cov), abs(widths[-1])
+        matrices = xp.stack([inverse, cov] if widths[-1] < 0 else [inverse])
+        identity = np.diag(np.arange(len(cov) + most) >= len(cov)).astype(cov.dtype)
+        padded = xp.pad(matrices, ((0, 0), (0, most), (0, most))) + identity
+        return cls(matrices, padded.ravel(), spread, log_det, tuple(map(abs, widths)))
 
     @property
     def values_per_row(self) -> int:
-        return self.width**2 + 2 * len(self.matrix)
+        return 2 * self.widths[-1] ** 2 + 6 * len(self.spread)
 
-    def _terms(self, residuals: Table, mask: Mask, lists_gaps: bool) -> Terms:
-        xp, listed = namespace(self, residuals), ~mask if lists_gaps else mask
-        terms = _listed_terms if xp is np else _differentiable_terms
-        log_det, distance = terms(
-            self.matrix, (residuals / self.spread).T, _lists(listed.T, self.width), lists_gaps
-        )
-        in_units = log_det + self.log_det + 2 * (mask * xp.log(self.spread)).sum(axis=1)
-        return xp.where(mask.any(axis=1), in_units, 0 * self.log_det), distance
+    @property
+    def cached_rows(self) -> int:
+        return BLOCK_ROWS
 
+    @property
+    def efforts(self) -> int:
+        return len(self.widths)
 
-@pytree
-class ByPrecision(Listed):
-    def suits(self, missing: Any, observed: Any) -> Any:
-        return self.usable & (missing <= self.width)
+    def effort(self, mask: Mask) -> Array:
+        return self._width_for(self.sides(mask)[1])
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
-        return self._terms(residuals, mask, lists_gaps=True)
+        def finish(_: Any, columns: Array, places: Array, *system: Array) -> Terms:
+            log_det, distance = lists.terms(*system)
+            return self.in_own_units(log_det, columns, mask), distance
+
+        xp, rows = namespace(self, residuals), residuals / self.spread
+        log_det, distance = self.eliminate(finish, rows, mask)
+        with_gaps = (rows @ self.matrices[0] * rows).sum(axis=1)
+        return log_det, xp.where(self.sides(mask)[0], with_gaps - distance, distance)
+
+    def summed(self, block: Block) -> Sums:
+        return block.sum(count_by_row(block.mask)), 0, _summed(self, block)
 
     def conditional(self, residuals: Table, mask: Mask) -> tuple[Table, Table]:
-        """The residuals with their gaps filled, and the variances of those."""
-        xp, lists = namespace(self, residuals), _lists(~mask.T, self.width)
-        filled, inverse, _ = _solve_listed(self.matrix, (residuals / self.spread).T, lists, True)
-        on_diagonal = np.flatnonzero(np.equal(*np.tril_indices(self.width)))
-        variances = _scatter(xp.zeros_like(filled), lists, inverse[on_diagonal])
-        return filled.T * self.spread, variances.T * self.spread**2
+        """The residuals with their gaps filled, and the variances of those. It lists only gaps."""
+        xp, rows = namespace(self, residuals), residuals / self.spread
+
+        def fill(_: Any, columns: Array, places: Array, *system: Array) -> tuple[Table, Table]:
+            solved = lists.solve(*system)
+            variances = lists.scatter(xp.zeros_like(rows), columns, solved.inverse_diagonal())
+            return lists.scatter(rows, columns, solved.solution), variances
+
+        filled, variances = self.eliminate(fill, rows, mask)
+        return filled * self.spread, variances * self.spread**2
+
+    def sides(self, mask: Mask) -> tuple[Bool[Array, " n"], Array]:
+        """Whether each row lists its gaps, and the length of its list. An empty row lists none."""
+        d, observed = mask.shape[1], count_by_row(mask)
+        of_gaps = 2 * observed >= (d if len(self.matrices) == 2 else 1)
+        return of_gaps, namespace(mask).where(of_gaps, d - observed, observed)
+
+    def in_own_units(self, log_det: Array, columns: Array, mask: Mask) -> Array:
+        """log det S_oo, from that of the listed submatrix."""
+        xp = namespace(self, columns)
+        logs = 2 * xp.log(self.spread)
+        listed = lists.take(xp.pad(logs, (0, len(columns))), columns).sum(axis=0)
+        whole = self.log_det + logs.sum()
+        return log_det + xp.where(self.sides(mask)[0], whole - listed, listed + 0 * whole)
+
+    def _width_for(self, lengths: Array) -> Array:
+        return sum((lengths > width for width in self.widths[:-1]), 0 * lengths)
+
+    def eliminate(self, finish: Callable[..., PyTree], rows: Table, mask: Mask) -> PyTree:
+        """`finish(longest, columns, places in padded, submatrices, right-hand sides)`."""
+        xp, (of_gaps, lengths) = namespace(self, rows, mask), self.sides(mask)
+        longest, stride = lengths.max(initial=0), len(self.spread) + self.widths[-1]
+        pull = rows @ self.matrices[0]
+
+        def with_width(width: int, columns: Array) -> PyTree:
+            columns = columns[:width]
+            places, right = lists.pairs(columns, stride), -lists.gather(pull, columns)
+            if len(self.matrices) == 2:
+                places += ~of_gaps * np.int32(stride**2)
+                right = xp.where(of_gaps, right, lists.gather(rows, columns))
+            return finish(longest, columns, places, lists.take(self.padded, places), right)
+
+        chosen = xp.asarray(mask ^ of_gaps[:, None])
+        if xp is np:
+            return with_width(max(longest, 1), lists.first_columns(chosen, max(longest, 1), 0))
+        longest = control.batch_max(longest)
+        branches = [functools.partial(with_width, width) for width in self.widths]
+        columns = lists.first_columns(chosen, self.widths[-1], longest)
+        return control.switch(self._width_for(longest), branches, columns)
+
+
+@with_gradient
+def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
+    """The sum of both terms. The filled gaps minimize the distance, so their change does not enter.
+
+    With v the filled row, or else S_oo^-1 r, the distance is v^T K v, or else v^T S v.
+    """
+    rows, (sides, d, _) = block.residuals() / form.spread, form.matrices.shape
+    weights = block.weights if block.weights is not None else jnp.ones_like(rows[:, 0])
+
+    def finish(longest: Any, columns: Array, places: Array, *system: Array) -> PyTree:
+        solved = lists.solve(*system, longest if block.forward_only else None)
+        inverses = lists.add_at(len(form.padded), places, weights * solved.inverse)
+        log_dets = form.in_own_units(solved.log_det, columns, block.mask)
+        return lists.scatter(rows, columns, solved.solution), log_dets, inverses
+
+    v, log_dets, inverses = form.eliminate(finish, rows, block.mask)
+    of_gaps = form.sides(block.mask)[0]
+    by_side = [weights * of_gaps, weights * ~of_gaps][:sides]
+    scatters = jnp.stack([weighted_scatter(v, part) for part in by_side])
+    lower = inverses.reshape(sides, d + form.widths[-1], -1)[:, :d, :d]
+    in_matrices = np.int8([1, -1])[:sides, None, None] * scatters + lower + jnp.tril(lower, -1).mT
+    in_shift = by_side[0] @ v @ form.matrices[0] + sum(part @ v for part in by_side[1:])
+    in_block = Block(None, -2 * in_shift / form.spread, None, None, block.forward_only)
+    if moving[1].table or moving[1].weights:
+        pull = jnp.where(of_gaps[:, None], v @ form.matrices[0], v)  # S_oo^-1 r
+        in_block = dataclasses.replace(
+            in_block,
+            table=2 * weights[:, None] * pull / form.spread,
+            weights=log_dets + (pull * rows).sum(axis=1),
+        )
+    in_form = Listed(in_matrices, None, None, by_side[0].sum(), form.widths)
+    return weights @ log_dets + (form.matrices * scatters).sum(), (in_form, in_block)
 
 
 @pytree
-class ByCovariance(Listed):
-    def suits(self, missing: Any, observed: Any) -> Any:
-        return self.usable & (observed <= self.width)
+class Padded(Form):
+    """The gaps become independent columns of variance one, which add nothing to either term."""
+
+    cov: Float[Array, "*batch d d"]
+    invalid: Float[
+        Array, "*batch"
+    ]  # zero, or NaN if S is not a covariance, whatever the mask hides
+
+    @property
+    def values_per_row(self) -> int:
+        return 3 * self.cov.shape[-1] ** 2
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
-        return self._terms(residuals, mask, lists_gaps=False)
+        xp, both = namespace(self, mask), mask[..., :, None] & mask[..., None, :]
+        root = linalg.cholesky(xp.where(both, self.cov, np.eye(mask.shape[-1], dtype=bool)))
+        distance = linalg.squared_norms(linalg.whiten(root, residuals))
+        return linalg.log_det_of_root(root) + self.invalid, distance
 
 
 @pytree
-class ByFactor:
+class ByFactor(Form):
     """Put each row's observed columns first, and make the factor triangular again."""
 
     scale_tril: Float[Array, "*n d d"]
@@ -121,9 +208,6 @@ class ByFactor:
     @property
     def values_per_row(self) -> int:
         return 4 * self.scale_tril.size
-
-    def suits(self, missing: Any, observed: Any) -> Any:
-        return True
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
         xp, (root, z, seen, _) = namespace(self, residuals), self._whiten(residuals, mask)
@@ -145,141 +229,3 @@ class ByFactor:
         factors = xp.broadcast_to(self.scale_tril, (*order.shape, order.shape[1]))
         root = linalg.triangular_root(xp.take_along_axis(factors, order[..., None], axis=1).mT)
         return root, xp.where(seen, linalg.whiten(root, residuals), 0), seen, order
-
-
-# Below, the rows of the data come last, so that every operation runs along them.
-
-
-def _lists(chosen: Bool[Array, "d n"], width: int) -> Array:
-    """The first `width` chosen columns of each row. A short list is padded with d + position."""
-    xp, d = namespace(chosen), len(chosen)
-    position = np.arange(width, dtype=np.int32)[:, None]
-    if xp is np:
-        order = np.argsort(~chosen, axis=0, stable=True)[:width]
-        return np.where(position < chosen.sum(axis=0), order, d + position)
-    so_far = jnp.tri(d, dtype=jnp.float32) @ chosen.astype(jnp.float32)
-    column = (so_far[:, None] <= position).sum(axis=0, dtype=jnp.int32)
-    return jnp.where(column < d, column, d + position)
-
-
-def _pairs(matrix: Matrix, lists: Array, padding: float) -> Array:
-    """The packed lower triangle of each row's submatrix."""
-    xp, d, width = namespace(matrix, lists), len(matrix), len(lists)
-    lower, upper = np.tril_indices(width)
-    extra = np.diag(np.where(np.arange(d + width) < d, 0, padding)).astype(matrix.dtype)
-    padded = (xp.pad(matrix, (0, width)) + extra).ravel()
-    return _take(padded, lists[lower] * (d + width) + lists[upper])
-
-
-def _take(values: Array, places: Array) -> Array:
-    if namespace(values, places) is np:
-        return values.take(places)
-    unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    return jnp.asarray(values).at[places].get(**unchecked)
-
-
-def _cells(table: Array, lists: Array) -> Array:
-    """Where the listed cells are in the flat table, with one more place for all padding."""
-    d, n = table.shape
-    xp = namespace(lists)
-    return xp.where(lists < d, lists * n + xp.arange(n, dtype=lists.dtype), d * n)
-
-
-def _gather(table: Array, lists: Array) -> Array:
-    cells = _cells(table, lists)
-    if isinstance(cells, np.ndarray):
-        return np.append(table, 0).take(cells)
-    return jnp.ravel(table).at[cells].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def _scatter(table: Array, lists: Array, values: Array) -> Array:
-    cells = _cells(table, lists)
-    if isinstance(cells, np.ndarray):
-        return linalg.put(np.append(table, 0), cells, values)[:-1].reshape(table.shape)
-    flat = jnp.ravel(table).at[cells].set(values, mode="drop", wrap_negative_indices=False)
-    return flat.reshape(table.shape)
-
-
-def _solve_listed(
-    matrix: Matrix, residuals: Array, lists: Array, lists_gaps: bool
-) -> tuple[Array, Array, Array]:
-    """The filled residuals or else S_oo^-1 r, and the submatrices' inverses and log dets."""
-    if not len(lists):
-        return residuals, residuals[:0], 0 * residuals[0]
-    right = _gather(-(matrix @ residuals) if lists_gaps else residuals, lists)
-    invert = _sweep if len(lists) <= _SWEPT_SIZE else _factorize
-    inverse, solution, log_det = invert(_pairs(matrix, lists, 1.0), right)
-    return _scatter(residuals, lists, solution), inverse, log_det
-
-
-def _listed_terms(matrix: Matrix, residuals: Array, lists: Array, lists_gaps: bool) -> Terms:
-    solved, _, log_det = _solve_listed(matrix, residuals, lists, lists_gaps)
-    return log_det, (solved * (matrix @ solved if lists_gaps else residuals)).sum(axis=0)
-
-
-_differentiable_terms = jax.custom_jvp(plain_rules(_listed_terms), nondiff_argnums=(3,))
-
-
-@functools.partial(_differentiable_terms.defjvp, symbolic_zeros=True)
-@plain_rules
-def _listed_terms_jvp(lists_gaps: bool, primals: Any, tangents: Any) -> tuple[Terms, Terms]:
-    """The filled gaps minimize the distance, so their own change does not enter."""
-    (matrix, residuals, lists), (matrix_dot, residuals_dot, _) = primals, tangents
-    solved, inverse, log_det = _solve_listed(matrix, residuals, lists, lists_gaps)
-    pull = matrix @ solved if lists_gaps else solved
-    distance = (pull * (solved if lists_gaps else residuals)).sum(axis=0)
-    log_det_dot = distance_dot = jnp.zeros_like(distance)
-    if not isinstance(residuals_dot, jax.custom_derivatives.SymbolicZero):
-        distance_dot += 2 * (pull * residuals_dot).sum(axis=0)
-    if not isinstance(matrix_dot, jax.custom_derivatives.SymbolicZero):
-        sign = 1 if lists_gaps else -1
-        distance_dot += sign * (solved * (matrix_dot @ solved)).sum(axis=0)
-        if len(lists):
-            both_halves = matrix_dot + matrix_dot.T - jnp.diag(linalg.diagonal(matrix_dot))
-            log_det_dot += (inverse * _pairs(both_halves, lists, 0.0)).sum(axis=0)
-    return (log_det, distance), (log_det_dot, distance_dot)
-
-
-def _places(size: int) -> np.ndarray:
-    """Where each entry of a symmetric matrix is in its packed lower triangle."""
-    lower, upper = np.tril_indices(size)
-    place = np.zeros((size, size), np.int32)
-    place[lower, upper] = place[upper, lower] = np.arange(len(lower))
-    return place
-
-
-def _sweep(triangles: Array, right: Array) -> tuple[Array, Array, Array]:
-    """A^-1, A^-1 b and log det A by the sweep operator, for positive-definite A.
-
-    A and its inverse are packed lower triangles, (k (k + 1) / 2, n), and b is (k, n). Every step
-    is one vector operation, where LAPACK would take one call for each small matrix.
-    """
-    xp, size = namespace(triangles, right), len(right)
-    lower, upper = np.tril_indices(size)
-
-    def pivot_on(index: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        table, right, log_det = state
-        here = (xp.arange(size) == index)[:, None]
-        column = table[xp.asarray(_places(size))[index]]
-        pivot, column = column[index], xp.where(here, -1, column)
-        scaled = column / pivot
-        if xp is jnp:
-            column, scaled = lax.optimization_barrier((column, scaled))
-        table = xp.where(here[lower] | here[upper], 0, table) - column[lower] * scaled[upper]
-        return table, xp.where(here, 0, right) - scaled * right[index], log_det + xp.log(pivot)
-
-    state: Any = (triangles, right, xp.zeros_like(right[0]))
-    if xp is jnp:
-        table, solution, log_det = control.fori_loop(size, pivot_on, state)
-    else:
-        table, solution, log_det = functools.reduce(lambda s, i: pivot_on(i, s), range(size), state)
-    return -table, solution, log_det
-
-
-def _factorize(triangles: Array, right: Array) -> tuple[Array, Array, Array]:
-    """As `_sweep`, for large matrices."""
-    xp = namespace(triangles, right)
-    root = linalg.cholesky(xp.moveaxis(triangles[_places(len(right))], -1, 0))
-    inverse = linalg.times_transpose(linalg.invert_lower(root).mT)
-    packed = xp.moveaxis(inverse, 0, -1)[np.tril_indices(len(right))]
-    return packed, linalg.rows_times(right.T, inverse).T, linalg.log_det_of_root(root)

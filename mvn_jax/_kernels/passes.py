@@ -8,12 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mvn_jax._kernels.blocks import map_blocks, sum_blocks
+from mvn_jax._kernels.blocks import over_blocks, over_shards
 from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, pad_rows
 from mvn_jax._kernels.linalg import diagonal, invert_lower, solve_lower
 from mvn_jax._kernels.triangular import invert_by_halves
 from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._types import PyTree
+
+
+def sum_blocks(function: Any, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
+    def on_block(block: PyTree, shared: PyTree, skip: Any) -> PyTree:
+        return function((*block, skip), shared), None
+
+    return over_shards(lambda *both: over_blocks(on_block, *both, limit), per_row, shared)[0]
+
+
+def map_blocks(function: Any, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
+    def on_block(block: PyTree, shared: PyTree, _: Any) -> PyTree:
+        return None, function(block, shared)
+
+    return over_shards(lambda *both: over_blocks(on_block, *both, limit), per_row, shared)[1]
 
 
 def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:

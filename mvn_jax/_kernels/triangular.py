@@ -78,6 +78,19 @@ def _small_solve(lower: Array, right: Array, transposed: bool) -> Array:
     return lax.fori_loop(0, size, substitute, right)
 
 
+def _small_upper(rows: Array) -> Array:
+    """The R of a QR factorization by modified Gram-Schmidt, for which it is as stable as any."""
+
+    def remove(rows: Array, j: Array) -> tuple[Array, Array]:
+        norm = jnp.sqrt((rows[:, j] ** 2).sum(axis=0))
+        axis = rows[:, j, None] / jnp.where(norm > 0, norm, 1)
+        along = jnp.where(index[:, None] >= j, (axis * rows).sum(axis=0), 0)
+        return rows - axis * along, along
+
+    index = jnp.arange(rows.shape[1])
+    return lax.scan(remove, rows, index)[1]
+
+
 def _solver(transposed: bool) -> Callable[..., Array]:
     def native(lower: Array, right: Array) -> Array:
         return lax.linalg.triangular_solve(
@@ -88,6 +101,7 @@ def _solver(transposed: bool) -> Callable[..., Array]:
 
 
 _factor = _batched_on_cpu(lambda a: lax.linalg.cholesky(a, symmetrize_input=False), _small_cholesky)
+_upper = _batched_on_cpu(functools.partial(jnp.linalg.qr, mode="r"), _small_upper)
 _solve, _solve_transposed = map(_solver, (False, True))
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -163,9 +177,6 @@ def cholesky_change(lower: Array, change: Array) -> Array:
 def root_of_rows(rows: Array) -> Array:
     """The Cholesky factor of rows^T rows, by QR, for at least as many rows as columns."""
     return jax.vmap(root_of_rows)(rows) if rows.ndim > 2 else _root_of_rows(rows)
-
-
-_upper = jax.custom_batching.sequential_vmap(functools.partial(jnp.linalg.qr, mode="r"))
 
 
 @jax.custom_jvp

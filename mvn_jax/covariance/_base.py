@@ -12,8 +12,10 @@ from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import distances as tuned
 from mvn_jax._kernels import gaps, linalg, rounding, sums
+from mvn_jax._kernels.forms import Either, Form
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._kernels.sums import Residuals
+from mvn_jax._kernels.widths import usual_widths
 from mvn_jax._likelihood import log_density
 from mvn_jax._types import Array, Names, PyTree, pytree
 
@@ -24,7 +26,7 @@ Indices = np.ndarray  # of columns
 RowMap = Callable[[Array], Array]  # a linear map of each row
 
 
-class Structure:
+class Structure(Form):
     """A covariance S of shape (*batch, d, d). Its methods serve NumPy and JAX arrays alike.
 
     A subclass gives `dense` and `terms`, and overrides what its structure makes cheaper.
@@ -42,12 +44,7 @@ class Structure:
         """log det S and r^T S^-1 r, in the columns where `mask` is True. r is zero elsewhere."""
         if mask is None:
             return Cholesky(self.scale_tril()).terms(residuals)
-        xp, root = namespace(self, mask), self.scale_tril()
-        # The gaps become independent columns of variance one, which add nothing to either term.
-        both = mask[..., :, None] & mask[..., None, :]
-        padded = xp.where(both, linalg.times_transpose(root), xp.eye(self.width, dtype=root.dtype))
-        log_det, distance = Cholesky(linalg.cholesky(padded)).terms(residuals)
-        return log_det + 0 * constant(linalg.log_det_of_root(root)), distance  # NaN if S is invalid
+        return self._padded().terms(residuals, mask)
 
     def distances(self, residuals: Rows) -> Float[Array, "..."]:
         return self.factored().terms(namespace(self, residuals).asarray(residuals))[1]
@@ -81,13 +78,37 @@ class Structure:
         """The same matrix, in the form whose `terms` are the most accurate."""
         return self
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        """The same matrix, with all the work done that blocks of rows can share."""
-        if not masked:
-            return (self.factored(),)
+    def form(self) -> Form:
+        """For complete rows."""
+        return self.factored()
+
+    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+        """For n rows with a mask. Given `widths`, it is the quick one at any conditioning."""
+        if widths is not None:
+            return self.listed(widths)
         root = self.scale_tril()
-        usual = gaps.usual_widths(self.width, traced=namespace(root) is jnp)
-        return gaps.forms(root, widths or usual, safe=widths is None)
+        return Either(gaps.is_squarable(root), self._quick_form(n), gaps.ByFactor(root))
+
+    def listed(self, widths: Sequence[int]) -> gaps.Listed:
+        root = self.scale_tril()
+        spread = constant(linalg.row_norms(root))
+        root = root / spread[:, None]  # in standard units, derivatives cannot overflow
+        corr, inverse = map(linalg.times_transpose, (root, linalg.invert_lower(root).T))
+        return gaps.Listed.of(corr, inverse, linalg.log_det_of_root(root), spread, widths)
+
+    def _quick_form(self, n: int) -> Form:
+        traced = namespace(self) is jnp
+        if traced and gaps.are_few(n, self.width):
+            return self._padded()
+        return self.listed(usual_widths(self.width, traced))
+
+    def _padded(self) -> gaps.Padded:
+        return gaps.Padded(self.dense(), 0 * constant(linalg.log_det_of_root(self.scale_tril())))
+
+    def _form_for(self, residuals: Residuals, widths: Sequence[int] | None) -> Form:
+        if residuals.mask is None:
+            return self.form()
+        return self.form_with_gaps(residuals.rows.shape[0], widths)
 
     @property
     def values_per_row(self) -> int:
@@ -97,12 +118,12 @@ class Structure:
         """The weighted sum of the log-densities of rows (n, d)."""
         if self.batch_shape:
             return self.batch_total(residuals)
-        masked = residuals.mask is not None
-        return sums.total(log_densities, self.forms(masked, widths), residuals)
+        form = self._form_for(residuals, widths)
+        return sums.total(log_density, form, residuals, is_sorted=widths is not None)
 
     def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
         """`function(form, residuals, mask)` for rows (n, d), of a matrix without batch axes."""
-        return sums.each_row(function, self.forms(residuals.mask is not None, None), residuals)
+        return sums.each_row(function, self._form_for(residuals, None), residuals)
 
     def batch_total(self, residuals: Residuals) -> Array:
         """As `total`, for rows of any shape that the batch axes broadcast to."""
@@ -181,17 +202,17 @@ class Structure:
         xp, root = namespace(self, residuals), self.scale_tril()
         if self.batch_shape:
             return gaps.ByFactor(root).conditional(residuals, mask)
-        *few, _ = gaps.usual_widths(self.width, traced=xp is jnp)
-        forms = gaps.forms(root, (*few, self.width), safe=True)
-        filled, variances = sums.each_row(_conditional, forms, _as_they_are(residuals, mask))
+        quick = self.listed(usual_widths(self.width, traced=xp is jnp, sides=1))
+        form = Either(gaps.is_squarable(root), quick, gaps.ByFactor(root))
+        filled, variances = sums.each_row(_conditional, form, _as_they_are(residuals, mask))
         return filled, xp.where(mask.any(axis=1, keepdims=True), variances, self.diagonal())
 
 
 class Marginalizing(Structure):
     """A structure that survives leaving columns out, so that gaps need no dense matrix."""
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        return (self,)
+    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+        return self
 
 
 @pytree
@@ -235,10 +256,8 @@ class Cholesky(Structure):
             return super().each(function, residuals)
         return function(_Centring(self.factor, residuals.mean), residuals.rows, None)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        if masked:
-            return super().forms(masked, widths)
-        return (_Whitener(linalg.invert_lower(self.factor).T, linalg.log_det_of_root(self.factor)),)
+    def form(self) -> Form:
+        return _Whitener(linalg.invert_lower(self.factor).T, linalg.log_det_of_root(self.factor))
 
 
 @pytree

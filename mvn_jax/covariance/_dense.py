@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jaxtyping import Float
 
-from mvn_jax._kernels import linalg
-from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels import gaps, linalg
+from mvn_jax._kernels.forms import Either, Form
+from mvn_jax._kernels.modes import constant, namespace, plain_rules
 from mvn_jax._types import Array, pytree
 from mvn_jax.covariance._base import Cholesky, Indices, Mask, Rows, Structure, Terms
 
@@ -34,8 +35,20 @@ class Dense(Structure):
             return super().terms(residuals, mask)
         return _Inverse(*invert(self.matrix)).terms(residuals)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        return super().forms(masked, widths) if masked else (_Inverse(*invert(self.matrix)),)
+    def form(self) -> Form:
+        return _Inverse(*invert(self.matrix))
+
+    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+        """It has no factor that would keep more digits than its own submatrices do."""
+        quick = self._quick_form(n) if widths is None else self.listed(widths)
+        if widths is not None or isinstance(quick, gaps.Padded):
+            return quick
+        return Either(gaps.is_squarable(self.scale_tril()), quick, self._padded())
+
+    def listed(self, widths: Sequence[int]) -> gaps.Listed:
+        spread = constant(self.diagonal()) ** 0.5
+        corr = (self.matrix + self.matrix.T) / (2 * spread[:, None] * spread)
+        return gaps.Listed.of(corr, *invert(corr), spread, widths)
 
     def solve(self, rows: Rows) -> Rows:
         return linalg.rows_times(rows, invert(self.matrix)[0])
@@ -61,12 +74,10 @@ class Precision(Structure):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
-        return self.forms(False, None)[0].terms(residuals)
+        return self.form().terms(residuals)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        if masked:
-            return super().forms(masked, widths)
-        return (_Inverse(self.inverse, -invert(self.inverse)[1]),)
+    def form(self) -> Form:
+        return _Inverse(self.inverse, -invert(self.inverse)[1])
 
     def inverse_diagonal(self) -> Array:
         return linalg.diagonal(self.inverse)

@@ -1,13 +1,14 @@
 """Independent columns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
+from mvn_jax._kernels.forms import Form
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
@@ -39,10 +40,13 @@ class Diagonal(Structure):
         return linalg.diagonal_matrix(self.variances)
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        return self.forms(mask is not None, None)[0].terms(residuals, mask)
+        return self.form().terms(residuals, mask)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        return (_Reciprocal(*reciprocal_and_log(self.variances)),)
+    def form(self) -> Form:
+        return _Reciprocal(*reciprocal_and_log(self.variances))
+
+    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+        return self.form()
 
     def scale_tril(self) -> Array:
         return linalg.diagonal_matrix(self.variances**0.5)

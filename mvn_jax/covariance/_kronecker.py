@@ -1,7 +1,6 @@
 """Rows that are p x q matrices, with one covariance down them and another across."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jax.tree_util import Partial
@@ -9,6 +8,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
+from mvn_jax._kernels.forms import Form
 from mvn_jax._kernels.modes import namespace
 from mvn_jax._types import Array, pytree
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
@@ -50,15 +50,13 @@ class Kronecker(FromEntries):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
-        return self.forms(False, None)[0].terms(residuals)
+        return self.form().terms(residuals)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        if masked:
-            return super().forms(masked, widths)
+    def form(self) -> Form:
         left, right = self._roots()
         log_det = right.shape[-1] * linalg.log_det_of_root(left)
         log_det = log_det + left.shape[-1] * linalg.log_det_of_root(right)
-        return (_Whiteners(linalg.invert_lower(left), linalg.invert_lower(right), log_det),)
+        return _Whiteners(linalg.invert_lower(left), linalg.invert_lower(right), log_det)
 
     def scale_tril(self) -> Array:
         return Kronecker(*self._roots()).dense()

@@ -6,7 +6,7 @@ the pivots, are set aside: the identity gives z from the others, and then the pi
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.forms import Form
 from mvn_jax._kernels.linalg import rows_times
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._types import Array, Names, pytree, static
@@ -60,8 +61,11 @@ class LowRank(Structure):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         return self._pivoted().terms(residuals, mask)
 
-    def forms(self, masked: bool, widths: Sequence[int] | None) -> Sequence[Any]:
-        return (self._pivoted() if masked else self._pivoted().woodbury(None),)
+    def form(self) -> Form:
+        return self._pivoted().woodbury(None)
+
+    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+        return self._pivoted()
 
     def diagonal(self) -> Array:
         return linalg.squared_norms(self.factor) + self.variances
@@ -137,7 +141,7 @@ class LowRank(Structure):
 
 
 @pytree
-class _Pivoted:
+class _Pivoted(Form):
     factor: Array
     precisions: Array  # of the noise; zero for the pivots
     logs: Array
@@ -183,7 +187,7 @@ class _Pivoted:
 
 
 @pytree
-class _Woodbury:
+class _Woodbury(Form):
     """Given the columns that are not pivots, u = whitener^-T z has the covariance I."""
 
     factor: Array

@@ -27,7 +27,14 @@ def check(mesh, axis):
     wanted_cov = np.cov(rows.T, bias=True)
     literal = jax.value_and_grad(reference.log_likelihood, (1, 2))
 
-    def masked(x):  # above 16 columns, unsharded batches of factors go through a loop
+    def masked(x, w):
+        def total(mean, factor):
+            return mvn.log_likelihood(x, mean, scale_tril=factor, weights=w, mask=x > 0)
+
+        point = mean[:12], np.linalg.cholesky(cov[:12, :12])
+        return jax.jvp(jax.grad(total, (0, 1)), point, point)
+
+    def each_masked(x):  # above 16 columns, unsharded batches of factors go through a loop
         return mvn.logpdf(x, mean[:17], cov[:17, :17], mask=x > 0)
 
     cases = [
@@ -47,10 +54,8 @@ def check(mesh, axis):
             lambda x, w: mvn.logpdf(x, mean, cov),
             jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov),
         ),
-        (
-            lambda x, w: masked(x[:, :17]),
-            masked(rows[:, :17]),
-        ),
+        (lambda x, w: each_masked(x[:, :17]), each_masked(rows[:, :17])),
+        (lambda x, w: masked(x[:, :12], w), masked(rows[:, :12], weights)),
         (
             lambda x, w: mvn.closed_form(x, weights=w).cov,
             np.cov(rows.T, bias=True, fweights=weights),
