@@ -76,7 +76,7 @@ class Form:
     @property
     def cached_rows(self) -> int:
         """How many rows a CPU should take at once."""
-        return max(_CACHED_VALUES // self.values_per_row, _FEWEST_ROWS)
+        return max(1, _CACHED_VALUES // self.values_per_row // _FEWEST_ROWS) * _FEWEST_ROWS
 
     @property
     def efforts(self) -> int:
@@ -121,21 +121,21 @@ def count_by_row(flags: Bool[Array, "n d"]) -> Array:
 
 @jax.custom_jvp
 @plain_rules
-def weighted_scatter(rows: Float[Array, "n d"], weights: Float[Array, " n"]) -> Array:
+def weighted_scatter(columns: Float[Array, "d n"], weights: Float[Array, " n"]) -> Array:
     """sum w r r^T. On a small block XLA is twice as fast with the transpose as a real copy."""
-    return lax.optimization_barrier(rows.T * weights) @ rows
+    return columns @ lax.optimization_barrier((columns * weights).T)
 
 
 @functools.partial(weighted_scatter.defjvp, symbolic_zeros=True)
 @plain_rules
 def _weighted_scatter_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Symmetry saves one of three products."""
-    (rows, weights), (rows_dot, weights_dot) = primals, tangents
-    left = lax.optimization_barrier(rows.T * weights)
-    change = jnp.zeros(2 * rows.shape[1:], left.dtype)
-    if not isinstance(rows_dot, jax.custom_derivatives.SymbolicZero):
-        half = left @ rows_dot
+    (columns, weights), (columns_dot, weights_dot) = primals, tangents
+    right = lax.optimization_barrier((columns * weights).T)
+    change = jnp.zeros(2 * columns.shape[:1], right.dtype)
+    if not isinstance(columns_dot, jax.custom_derivatives.SymbolicZero):
+        half = columns_dot @ right
         change += half + half.T
     if not isinstance(weights_dot, jax.custom_derivatives.SymbolicZero):
-        change += (rows.T * weights_dot) @ rows
-    return left @ rows, change
+        change += columns * weights_dot @ columns.T
+    return columns @ right, change

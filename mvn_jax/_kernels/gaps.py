@@ -12,7 +12,7 @@ is slow, does not.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import control, linalg, lists, rounding
-from mvn_jax._kernels.forms import Block, Form, Sums, count_by_row, weighted_scatter
+from mvn_jax._kernels.forms import Block, Form, Sums, weighted_scatter
 from mvn_jax._kernels.gradients import with_gradient
 from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._kernels.widths import BLOCK_ROWS
+from mvn_jax._kernels.widths import block_rows
 from mvn_jax._kernels.widths import plan as plan
 from mvn_jax._types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
 
@@ -46,6 +46,16 @@ def is_squarable(scale_tril: Matrix) -> Scalar:
     return growth < rounding.squaring_limit(root.dtype)
 
 
+class _System(NamedTuple):
+    """The equations of each row, in standard units. Their solution, added to `rows`, is v."""
+
+    choice: lists.Choice
+    places: Array  # of the matrix in `Listed.padded`
+    matrix: lists.Packed
+    right: Float[Array, "width n"]
+    rows: Float[Array, "d n"]
+
+
 @pytree
 class Listed(Form):
     """Inverts a submatrix of K or of S for each row. A block takes the least width that it can."""
@@ -53,7 +63,8 @@ class Listed(Form):
     matrices: Float[Array, "sides d d"]  # K and perhaps S, in units of `spread`
     padded: Float[Array, " cells"]  # the same, each continued by the identity, and flat
     spread: Vector
-    log_det: Scalar  # of S in those units
+    logs: Float[Array, " columns"]  # of the variances, continued by zeros
+    log_det: Scalar  # of S in its own units
     widths: tuple[int, ...] = static()
 
     @classmethod
@@ -63,7 +74,8 @@ class Listed(Form):
         matrices = xp.stack([inverse, cov] if widths[-1] < 0 else [inverse])
         identity = np.diag(np.arange(len(cov) + most) >= len(cov)).astype(cov.dtype)
         padded = xp.pad(matrices, ((0, 0), (0, most), (0, most))) + identity
-        return cls(matrices, padded.ravel(), spread, log_det, tuple(map(abs, widths)))
+        logs, widths = xp.pad(2 * xp.log(spread), (0, most)), tuple(map(abs, widths))
+        return cls(matrices, padded.ravel(), spread, logs, log_det + logs.sum(), widths)
 
     @property
     def values_per_row(self) -> int:
@@ -71,78 +83,77 @@ class Listed(Form):
 
     @property
     def cached_rows(self) -> int:
-        return BLOCK_ROWS
+        return block_rows(self.widths[0], len(self.spread))
 
     @property
     def efforts(self) -> int:
         return len(self.widths)
 
     def effort(self, mask: Mask) -> Array:
-        return self._width_for(self.sides(mask)[1])
+        return self._width_for(lists.lengths(mask, len(self.matrices))[1])
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
-        def finish(_: Any, columns: Array, places: Array, *system: Array) -> Terms:
-            log_det, distance = lists.terms(*system)
-            return self.in_own_units(log_det, columns, mask), distance
+        def finish(system: _System) -> Terms:
+            log_det, distance = lists.terms(system.matrix, system.right)
+            return self.in_own_units(log_det, system.choice), distance
 
-        xp, rows = namespace(self, residuals), residuals / self.spread
-        log_det, distance = self.eliminate(finish, rows, mask)
-        with_gaps = (rows @ self.matrices[0] * rows).sum(axis=1)
-        return log_det, xp.where(self.sides(mask)[0], with_gaps - distance, distance)
+        (log_det, distance), of_gaps, pull = self.eliminate(finish, residuals, None, mask)
+        with_gaps = ((residuals / self.spread).T * pull).sum(axis=0)
+        return log_det, namespace(pull).where(of_gaps, with_gaps - distance, distance)
 
     def summed(self, block: Block) -> Sums:
-        return block.sum(count_by_row(block.mask)), 0, _summed(self, block)
+        return block.sum(lists.count(block.mask)), 0, _summed(self, block)
 
     def conditional(self, residuals: Table, mask: Mask) -> tuple[Table, Table]:
         """The residuals with their gaps filled, and the variances of those. It lists only gaps."""
-        xp, rows = namespace(self, residuals), residuals / self.spread
 
-        def fill(_: Any, columns: Array, places: Array, *system: Array) -> tuple[Table, Table]:
-            solved = lists.solve(*system)
-            variances = lists.scatter(xp.zeros_like(rows), columns, solved.inverse_diagonal())
-            return lists.scatter(rows, columns, solved.solution), variances
+        def finish(system: _System) -> tuple[Table, Table]:
+            solved, columns = lists.solve(system.matrix, system.right), system.choice.columns
+            zeros = namespace(system.rows).zeros_like(system.rows)
+            variances = lists.scatter(zeros, columns, solved.inverse_diagonal())
+            return lists.scatter(system.rows, columns, solved.solution), variances
 
-        filled, variances = self.eliminate(fill, rows, mask)
-        return filled * self.spread, variances * self.spread**2
+        filled, variances = self.eliminate(finish, residuals, None, mask)[0]
+        return filled.T * self.spread, variances.T * self.spread**2
 
-    def sides(self, mask: Mask) -> tuple[Bool[Array, " n"], Array]:
-        """Whether each row lists its gaps, and the length of its list. An empty row lists none."""
-        d, observed = mask.shape[1], count_by_row(mask)
-        of_gaps = 2 * observed >= (d if len(self.matrices) == 2 else 1)
-        return of_gaps, namespace(mask).where(of_gaps, d - observed, observed)
+    def eliminate(self, finish: Callable[..., PyTree], table: Table, shift: Any, mask: Mask) -> Any:
+        """`finish(system)` for the rows table - shift, which of them list gaps, and K table.
 
-    def in_own_units(self, log_det: Array, columns: Array, mask: Mask) -> Array:
+        What a gap holds does not matter to the result, so the shift may fall on it too.
+        """
+        xp, stride = namespace(self, table, mask), len(self.spread) + self.widths[-1]
+        choice = lists.choose(xp.asarray(mask), len(self.matrices), self.widths[-1])
+        table = table.T / self.spread[:, None]
+        pull = self.matrices[0] @ table
+
+        def with_width(width: int) -> PyTree:
+            columns = choice.columns[:width]
+            rows = table if shift is None else table - (shift / self.spread)[:, None]
+            places, right = lists.pairs(columns, stride), -lists.gather(pull, columns)
+            if shift is not None:
+                right += lists.take(
+                    xp.pad(self.matrices[0] @ (shift / self.spread), (0, width)), columns
+                )
+            if len(self.matrices) == 2:
+                places += ~choice.of_gaps * np.int32(stride**2)
+                right = xp.where(choice.of_gaps, right, lists.gather(rows, columns))
+                rows = choice.of_gaps * rows
+            matrix = lists.take(self.padded, places)
+            return finish(_System(choice._replace(columns=columns), places, matrix, right, rows))
+
+        if xp is np:
+            return with_width(choice.longest), choice.of_gaps, pull
+        branches = [functools.partial(with_width, width) for width in self.widths]
+        return control.switch(self._width_for(choice.longest), branches), choice.of_gaps, pull
+
+    def in_own_units(self, log_det: Array, choice: lists.Choice) -> Array:
         """log det S_oo, from that of the listed submatrix."""
-        xp = namespace(self, columns)
-        logs = 2 * xp.log(self.spread)
-        listed = lists.take(xp.pad(logs, (0, len(columns))), columns).sum(axis=0)
-        whole = self.log_det + logs.sum()
-        return log_det + xp.where(self.sides(mask)[0], whole - listed, listed + 0 * whole)
+        xp = namespace(log_det)
+        listed, whole = lists.take(self.logs, choice.columns).sum(axis=0), self.log_det
+        return log_det + xp.where(choice.of_gaps, whole - listed, listed + 0 * whole)
 
     def _width_for(self, lengths: Array) -> Array:
         return sum((lengths > width for width in self.widths[:-1]), 0 * lengths)
-
-    def eliminate(self, finish: Callable[..., PyTree], rows: Table, mask: Mask) -> PyTree:
-        """`finish(longest, columns, places in padded, submatrices, right-hand sides)`."""
-        xp, (of_gaps, lengths) = namespace(self, rows, mask), self.sides(mask)
-        longest, stride = lengths.max(initial=0), len(self.spread) + self.widths[-1]
-        pull = rows @ self.matrices[0]
-
-        def with_width(width: int, columns: Array) -> PyTree:
-            columns = columns[:width]
-            places, right = lists.pairs(columns, stride), -lists.gather(pull, columns)
-            if len(self.matrices) == 2:
-                places += ~of_gaps * np.int32(stride**2)
-                right = xp.where(of_gaps, right, lists.gather(rows, columns))
-            return finish(longest, columns, places, lists.take(self.padded, places), right)
-
-        chosen = xp.asarray(mask ^ of_gaps[:, None])
-        if xp is np:
-            return with_width(max(longest, 1), lists.first_columns(chosen, max(longest, 1), 0))
-        longest = control.batch_max(longest)
-        branches = [functools.partial(with_width, width) for width in self.widths]
-        columns = lists.first_columns(chosen, self.widths[-1], longest)
-        return control.switch(self._width_for(longest), branches, columns)
 
 
 @with_gradient
@@ -151,31 +162,35 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
 
     With v the filled row, or else S_oo^-1 r, the distance is v^T K v, or else v^T S v.
     """
-    rows, (sides, d, _) = block.residuals() / form.spread, form.matrices.shape
-    weights = block.weights if block.weights is not None else jnp.ones_like(rows[:, 0])
+    sides, d, _ = form.matrices.shape
+    weights = block.weights if block.weights is not None else jnp.ones_like(block.table[:, 0])
 
-    def finish(longest: Any, columns: Array, places: Array, *system: Array) -> PyTree:
-        solved = lists.solve(*system, longest if block.forward_only else None)
+    def finish(system: _System) -> PyTree:
+        choice, places, matrix, right, rows = system
+        solved = lists.solve(matrix, right, choice.longest if block.forward_only else None)
         inverses = lists.add_at(len(form.padded), places, weights * solved.inverse)
-        log_dets = form.in_own_units(solved.log_det, columns, block.mask)
-        return lists.scatter(rows, columns, solved.solution), log_dets, inverses
+        v = lists.scatter(rows, choice.columns, solved.solution)
+        return v, form.in_own_units(solved.log_det, choice), inverses
 
-    v, log_dets, inverses = form.eliminate(finish, rows, block.mask)
-    of_gaps = form.sides(block.mask)[0]
+    (v, log_dets, inverses), of_gaps, _ = form.eliminate(
+        finish, block.table, block.shift, block.mask
+    )
     by_side = [weights * of_gaps, weights * ~of_gaps][:sides]
     scatters = jnp.stack([weighted_scatter(v, part) for part in by_side])
     lower = inverses.reshape(sides, d + form.widths[-1], -1)[:, :d, :d]
-    in_matrices = np.int8([1, -1])[:sides, None, None] * scatters + lower + jnp.tril(lower, -1).mT
-    in_shift = by_side[0] @ v @ form.matrices[0] + sum(part @ v for part in by_side[1:])
+    in_matrices = np.int8([1, -1])[:sides, None, None] * scatters + lower * (
+        2 - jnp.eye(d, dtype=v.dtype)
+    )
+    in_shift = form.matrices[0] @ (v @ by_side[0]) + sum(v @ part for part in by_side[1:])
     in_block = Block(None, -2 * in_shift / form.spread, None, None, block.forward_only)
     if moving[1].table or moving[1].weights:
-        pull = jnp.where(of_gaps[:, None], v @ form.matrices[0], v)  # S_oo^-1 r
+        pull = jnp.where(of_gaps, form.matrices[0] @ v, v).T  # S_oo^-1 r
         in_block = dataclasses.replace(
             in_block,
             table=2 * weights[:, None] * pull / form.spread,
-            weights=log_dets + (pull * rows).sum(axis=1),
+            weights=log_dets + (pull * block.residuals() / form.spread).sum(axis=1),
         )
-    in_form = Listed(in_matrices, None, None, by_side[0].sum(), form.widths)
+    in_form = Listed(in_matrices, None, None, None, by_side[0].sum(), form.widths)
     return weights @ log_dets + (form.matrices * scatters).sum(), (in_form, in_block)
 
 

@@ -14,10 +14,11 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from mvn_jax._kernels import control, linalg
+from mvn_jax._kernels.forms import count_by_row
 from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._types import Array, Scalar
 
-Table = Float[Array, "n d"]
+Table = Float[Array, "d n"]
 Lists = Int[Array, "width n"]  # of columns; a short list is padded with d + position
 Packed = Float[Array, "pairs n"]
 
@@ -27,18 +28,39 @@ _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FORWARD: Any = {"allow_negative_indices": False}
 
 
-def first_columns(chosen: Bool[Array, "n d"], width: int, longest: Scalar) -> Lists:
-    """The chosen columns of each row, of which none has more than `longest`."""
-    n, d = chosen.shape
+class Choice(NamedTuple):
+    of_gaps: Bool[Array, " n"]  # whether a row lists its gaps, or else its observed columns
+    longest: Scalar
+    columns: Lists
+
+
+def count(mask: Bool[Array, "n d"]) -> Int[Array, " n"]:
+    """The observed cells of each row. XLA shares the bits with `choose`."""
+    if isinstance(mask, np.ndarray):
+        return count_by_row(mask)
+    return lax.population_count(_as_bits(mask)).sum(axis=0, dtype=np.int32)
+
+
+def lengths(mask: Bool[Array, "n d"], sides: int) -> tuple[Array, Array]:
+    """Whether each row lists its gaps, and how long its list is. An empty row lists none."""
+    observed, d = count(mask), mask.shape[1]
+    of_gaps = 2 * observed >= (d if sides == 2 else 1)
+    return of_gaps, namespace(observed).where(of_gaps, d - observed, observed)
+
+
+def choose(mask: Bool[Array, "n d"], sides: int, width: int) -> Choice:
+    """The list of each row. With two sides it is the shorter one."""
+    (n, d), (of_gaps, length) = mask.shape, lengths(mask, sides)
     padding = d + np.arange(width, dtype=np.int32)[:, None]
-    if isinstance(chosen, np.ndarray):
-        order = np.argsort(~chosen, axis=1, stable=True)[:, :width].T
-        return np.where(np.take_along_axis(chosen.T, order, axis=0), order, padding)
+    if isinstance(mask, np.ndarray):
+        longest = length.max(initial=1)
+        order = np.argsort(mask == of_gaps[:, None], axis=1, stable=True)[:, :longest].T
+        is_listed = np.arange(longest)[:, None] < length
+        return Choice(of_gaps, longest, np.where(is_listed, order, padding[:longest]))
 
     # As bits, the first column is the lowest one that is set, and x & (x - 1) clears it.
-    starts = np.arange(0, d, _WORD, dtype=np.int32)[:, None]
-    bits = jnp.pad(chosen, ((0, 0), (0, -d % _WORD * (d > _WORD)))).reshape(n, len(starts), -1)
-    words = (bits << np.arange(bits.shape[2], dtype=np.int32)).sum(axis=2, dtype=np.int32).T
+    starts, words = np.arange(0, d, _WORD, dtype=np.int32)[:, None], _as_bits(mask)
+    longest = control.batch_max(length.max(initial=0))
 
     def add(position: Any, state: Any) -> Any:
         words, lists = state
@@ -47,8 +69,15 @@ def first_columns(chosen: Bool[Array, "n d"], width: int, longest: Scalar) -> Li
         lists = lax.dynamic_update_index_in_dim(lists, column, position, 0, **_FORWARD)
         return jnp.where(column >= starts, words & (words - 1), words), lists
 
-    start = words, jnp.broadcast_to(padding, (width, n))
-    return control.fori_loop(jnp.asarray(longest, np.int32), add, start)[1]
+    chosen = jnp.where(of_gaps, words ^ _as_bits(np.ones((1, d), bool)), words)
+    start = chosen, jnp.broadcast_to(padding, (width, n))
+    return Choice(of_gaps, longest, control.fori_loop(longest, add, start)[1])
+
+
+def _as_bits(flags: Bool[Array, "n d"]) -> Int[Array, "words n"]:
+    parts = (flags[:, start : start + _WORD] for start in range(0, flags.shape[1], _WORD))
+    shifted = (part << np.arange(part.shape[1], dtype=np.int32) for part in parts)
+    return namespace(flags).stack([part.sum(axis=1, dtype=np.int32) for part in shifted])
 
 
 def pairs(lists: Lists, stride: int) -> Int[Array, "pairs n"]:
@@ -69,19 +98,20 @@ def add_at(size: int, places: Array, values: Array) -> Array:
 
 def gather(table: Table, lists: Lists) -> Float[Array, "width n"]:
     """The listed cells of each row, and zero for the padding."""
-    xp, (n, d) = namespace(table, lists), table.shape
-    cells = d * xp.arange(n, dtype=lists.dtype) + xp.minimum(lists, d - 1)
+    xp, (d, n) = namespace(table, lists), table.shape
+    cells = n * xp.minimum(lists, d - 1) + xp.arange(n, dtype=lists.dtype)
     return xp.where(lists < d, take(table.ravel(), cells), 0)
 
 
 def scatter(table: Table, lists: Lists, values: Float[Array, "width n"]) -> Table:
-    """`table`, with the listed cells replaced."""
-    xp, (n, d) = namespace(table, lists), table.shape
-    cells = xp.where(lists < d, d * xp.arange(n, dtype=lists.dtype) + lists, n * d)
+    """`table`, with these values added to the listed cells."""
+    xp, (d, n) = namespace(table, lists), table.shape
+    cells = xp.where(lists < d, n * lists + xp.arange(n, dtype=lists.dtype), n * d)
     if xp is np:
-        return linalg.put(np.append(table, 0), cells, values)[:-1].reshape(n, d)
-    flat = jnp.ravel(table).at[cells].set(values, mode="drop", wrap_negative_indices=False)
-    return flat.reshape(n, d)
+        flat = np.append(table, 0)
+        return linalg.put(flat, cells, flat[cells] + values)[:-1].reshape(d, n)
+    flat = jnp.ravel(table).at[cells].add(values, mode="drop", wrap_negative_indices=False)
+    return flat.reshape(d, n)
 
 
 class Solved(NamedTuple):
@@ -120,9 +150,8 @@ _differentiable_terms = jax.custom_jvp(_terms)
 @plain_rules
 def _terms_jvp(primals: Any, tangents: Any) -> Any:
     (log_det, distance, solution, inverse), (matrix_dot, right_dot) = solve(*primals), tangents
-    lower, upper = np.tril_indices(len(solution))
-    matrix_dot = matrix_dot * (1 + (lower != upper)).astype(inverse.dtype)[:, None]
-    products = take(solution, lower) * take(solution, upper)
+    counts = 1 + np.not_equal(*np.tril_indices(len(solution))).astype(inverse.dtype)
+    matrix_dot, products = counts[:, None] * matrix_dot, _outer(solution, solution)
     distance_dot = 2 * (solution * right_dot).sum(axis=0) - (products * matrix_dot).sum(axis=0)
     return (log_det, distance), ((inverse * matrix_dot).sum(axis=0), distance_dot)
 
@@ -143,7 +172,7 @@ def _sweep(matrix: Packed, right: Array, steps: Scalar) -> Solved:
         if xp is jnp:
             column, scaled = lax.optimization_barrier((column, scaled))
         table = xp.where((lower == index) | (upper == index), 0, table)
-        table = table - take(column, lower[:, 0]) * take(scaled, upper[:, 0])
+        table = table - (_outer if xp is np else _differentiable_outer)(column, scaled)
         return table, so_far * xp.sqrt(pivot) if multiplies else so_far + xp.log(pivot)
 
     state = xp.concatenate([matrix, right, 0 * right[:1]]), xp.full_like(right[0], multiplies)
@@ -153,6 +182,20 @@ def _sweep(matrix: Packed, right: Array, steps: Scalar) -> Solved:
         table, so_far = functools.reduce(lambda s, index: pivot_on(index, s), range(steps), state)
     log_det = 2 * xp.log(so_far) if multiplies else so_far
     return Solved(log_det, -table[-1], table[-size:-1], -table[:-size])
+
+
+def _outer(column: Array, multiple: Array) -> Packed:
+    lower, upper = np.tril_indices(len(column))
+    return take(column, lower) * take(multiple, upper)
+
+
+_differentiable_outer = jax.custom_jvp(_outer)
+
+
+@_differentiable_outer.defjvp
+def _outer_jvp(primals: Any, tangents: Any) -> tuple[Packed, Packed]:
+    """The product is symmetric. Swapped, it shares no gather, which XLA would have to store."""
+    return _differentiable_outer(*primals), jax.jvp(_outer, primals[::-1], tangents[::-1])[1]
 
 
 def _factorize(matrix: Packed, right: Array) -> Solved:

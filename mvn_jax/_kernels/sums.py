@@ -152,7 +152,7 @@ def _in_order_of_effort(
 def _block_rows(form: Form, values: int, on_cpu: bool) -> int:
     room = _MOST_VALUES if on_cpu else max(_MOST_VALUES, int(values * _ACCELERATOR_SHARE))
     most = max(1, room // form.values_per_row)
-    return 1 << (min(most, form.cached_rows).bit_length() - 1) if on_cpu else most
+    return min(most, form.cached_rows) if on_cpu else most
 
 
 def _each_host_row(function: RowFunction, residuals: Residuals, form: Form) -> PyTree:

@@ -9,11 +9,10 @@ from jaxtyping import Bool, Int
 
 from mvn_jax._kernels.forms import count_by_row
 
-BLOCK_ROWS = 256
-
 _LADDER = (4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096)
+_ROWS = 256  # in a block, if the lists are short
 _MOST_WIDTHS = 3
-_LEAST_SAVING = 0.15  # of a pass
+_LEAST_SAVING = 0.08  # of a pass
 _QUICK_PASS = 1e6  # nanoseconds: no choice is worth compiling for, and any mask shares one program
 
 
@@ -40,14 +39,19 @@ def usual_widths(d: int, traced: bool, sides: int = 2) -> tuple[int, ...]:
     return tuple(width if sides == 1 else -width for width in (*sorted(narrower), top))
 
 
+def block_rows(width: int, d: int) -> int:
+    """For a CPU: few enough for the cache, but enough to pay for adding up d^2 numbers."""
+    return max(_ROWS if width <= 8 else _ROWS // 2, d // 64 * 32)
+
+
 def _best_widths(lengths: np.ndarray, d: int, sides: int) -> tuple[float, np.ndarray, list[int]]:
     """The time of a pass, and its widths. The widest is coarse, as the longest list is chance."""
     so_far = np.bincount(lengths).cumsum()
-    ends = np.minimum(np.arange(BLOCK_ROWS, len(lengths) + BLOCK_ROWS, BLOCK_ROWS), len(lengths))
+    ends = np.minimum(np.arange(_ROWS, len(lengths) + _ROWS, _ROWS), len(lengths))
     longest = so_far.searchsorted(ends)  # in each block of the sorted rows
     top = min(max(4, 1 << int(longest[-1] - 1).bit_length()), max(1, d // sides))
     rungs = np.array([rung for rung in _LADDER if rung < top] + [top])[:, None]
-    times = np.where(longest <= rungs, BLOCK_ROWS * _row_time(d, sides, rungs, longest), np.inf)
+    times = np.where(longest <= rungs, _ROWS * _row_time(d, sides, rungs, longest), np.inf)
     widths, current = [top], times[-1]
     while len(widths) < _MOST_WIDTHS:
         best = np.minimum(current, times).sum(axis=1).argmin()
@@ -60,5 +64,5 @@ def _best_widths(lengths: np.ndarray, d: int, sides: int) -> tuple[float, np.nda
 
 def _row_time(d: int, sides: int, width: np.ndarray | int, steps: np.ndarray | int) -> np.ndarray:
     """Rough nanoseconds: of the products, the gathers and scatters, and the elimination."""
-    products = d * (1 + sides) * (0.5 + d / 60)
-    return np.asarray(products + (width + 1) * (width + 2) / 2 * (1.5 + 0.15 * steps))
+    products = d * (1 + sides) * (1 + d / 60)
+    return np.asarray(products + (width + 1) * (width + 2) / 2 * (1.5 + 0.1 * steps))
