@@ -4,6 +4,7 @@
 A function of both gives a pair: something to add up, and something to join row by row.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mvn_jax._kernels import control
+from mvn_jax._kernels.gradients import unopened
 from mvn_jax._types import PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
@@ -29,7 +31,7 @@ _ACCELERATOR_VALUES = 2**25
 def over_blocks(
     function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int, used: Any = None
 ) -> tuple[PyTree, PyTree]:
-    """Apply `function(block, shared, skip)` to one device's rows, at most `limit` at a time.
+    """Apply `function(block, shared, skip)` to one device's rows, about `limit` at a time.
 
     The last block overlaps the one before it, so that one shape serves any n: `skip` is None, or
     how many of the block's first rows that other block takes care of. Given `used`, blocks that lie
@@ -39,6 +41,13 @@ def over_blocks(
     count, size = _split(n, limit)
     if count == 1:
         return function(per_row, shared, None)
+    return unopened(functools.partial(_loop, function, count, size))(per_row, shared, used)
+
+
+def _loop(
+    function: BlockFunction, count: int, size: int, per_row: PyTree, shared: PyTree, used: Any
+) -> tuple[PyTree, PyTree]:
+    n = row_count(per_row)
     needed = count if used is None else jnp.clip(-(-used // size), 1, count)
     function = jax.jit(function, inline=True)  # traced for its shapes, the loop finds it cached
     place = _index_type(n)
@@ -126,6 +135,11 @@ def map_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> PyTr
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
 
 
+def exceeds(size: Any, limit: int) -> bool:
+    """A symbolic size counts as small, which leads to the plainest program."""
+    return not jax.export.is_symbolic_dim(size) and size > limit
+
+
 def row_count(per_row: PyTree) -> int:
     return jax.tree.leaves(per_row)[0].shape[0]
 
@@ -136,8 +150,9 @@ def _split(n: int, limit: int) -> tuple[int, int]:
         return 1, n
     count = max(1, -(-n // limit))
     size = -(-n // count)
-    if count > 1:
-        size = min(limit, -(-size // 256) * 256)  # whole vector registers and whole GPU lanes
+    if count > 1:  # whole vector registers, and on a GPU whole lanes that XLA does not pad
+        multiple = max(math.gcd(limit, 256), 1 << (size >> 8).bit_length())
+        size = -(-size // multiple) * multiple
         count = -(-n // size)
     return count, size
 

@@ -65,6 +65,13 @@ def switch(index: Scalar, branches: Sequence[Callable[..., Any]], *operands: PyT
     return lax.switch(index, branches, *operands)
 
 
+def either(is_safe: Scalar, quick: Callable[[], State], careful: Callable[[], State]) -> State:
+    """`quick()` if that is safe for every member of a batch, and else `careful()`."""
+    if not isinstance(is_safe, jax.Array):
+        return quick() if is_safe else careful()
+    return switch(batch_max(~is_safe).astype(jnp.int32), [quick, careful])
+
+
 @jax.custom_batching.custom_vmap
 def batch_max(value: jax.Array) -> jax.Array:
     """The value itself or, under `vmap`, the largest of the batch.

@@ -7,6 +7,7 @@ With z = L^-1 (x - m), u = L^-1 dm and E = L^-1 dL,
 so a sum over rows depends on them only through sum z and sum z z^T.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -14,55 +15,44 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from mvn_jax._kernels import passes
-from mvn_jax._kernels.blocks import map_shards
+from mvn_jax._kernels import control, passes, rounding
+from mvn_jax._kernels.blocks import exceeds, over_shards
+from mvn_jax._kernels.gradients import joined, nonzero
 from mvn_jax._kernels.layouts import Layout
-from mvn_jax._kernels.linalg import NARROW, squared_norms, whiten
-from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.linalg import NARROW, row_norms, squared_norms, whiten
+from mvn_jax._kernels.modes import constant, namespace, plain_rules
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._types import PyTree
 
-
-def suits(residuals: Residuals, scale_tril: Any) -> bool:
-    """Whether these are complete rows with one mean, and enough of them to pay for an inverse."""
-    rows, mean, fine, _, mask, used = residuals
-    if namespace(residuals, scale_tril) is not jnp or scale_tril.ndim > 2 or mean.ndim > 1:
-        return False
-    return fine is None and mask is None and used is None and rows.dtype == scale_tril.dtype
-
-
-def count(rows: Any, dtype: Any) -> Array:
-    n = rows.shape[0]
-    return jnp.asarray(n if jax.export.is_symbolic_dim(n) else float(n), dtype)
+# A gradient in each row is quicker if z is stored, which is done for up to so many values.
+_STORED_VALUES = 2**23
 
 
 def any_distances(residuals: Any, scale_tril: Any) -> Any:
     """|z|^2 for each row, with any batch axes."""
     d = scale_tril.shape[-1]
     if namespace(residuals, scale_tril) is jnp and d <= NARROW and scale_tril.ndim > 2:
-        return passes.unrolled_norms(residuals, jnp.zeros(d, scale_tril.dtype), scale_tril)
+        return passes.unrolled_norms(jnp.unstack(residuals, axis=-1), scale_tril)
     return squared_norms(whiten(scale_tril, residuals))
 
 
 @jax.custom_jvp
 @plain_rules
-def distances(rows: Array, mean: Array, scale_tril: Array) -> Array:
+def distances(residuals: Residuals, scale_tril: Array) -> Array:
     """|z|^2 for each of the rows (n, d)."""
-    if len(mean) <= NARROW:
-        return passes.unrolled_norms(rows, mean, scale_tril)
-    return passes.squared_norms(rows, mean, passes.whitener_for(rows, scale_tril))
+    return passes.squared_norms(residuals, scale_tril, summed=False)
 
 
+@functools.partial(distances.defjvp, symbolic_zeros=True)
 @plain_rules
 def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rows, mean, scale_tril = primals
-    rows_dot, mean_dot, scale_dot = (None if is_zero(tangent) else tangent for tangent in tangents)
+    (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
+    rows_dot, mean_dot = _own_and_shared(moved)
 
-    def on_shard(per_row: PyTree, shared: PyTree) -> tuple[Array, Array]:
-        (rows, rows_dot), (mean, whitener, shift, stretch) = per_row, shared
-        layout = Layout(0, len(mean))  # only for its tiles
-        z = jnp.concatenate(layout.whiten(lambda cut: rows[:, cut] - mean[cut], whitener), axis=1)
+    def on_shard(per_row: PyTree, shared: PyTree) -> PyTree:
+        (rows, rows_dot), (common, whitener, shift, stretch) = per_row, shared
+        layout = Layout(0, len(whitener))  # only for its tiles
+        z = jnp.concatenate(layout.whiten(joined(rows, common), whitener), axis=1)
         half = jnp.zeros_like(z[:, 0])
         if rows_dot is not None:
             half += (layout.unwhiten(z, whitener) * rows_dot).sum(axis=1)
@@ -70,48 +60,71 @@ def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
             half -= z @ shift
         if stretch is not None:
             half -= ((z @ stretch) * z).sum(axis=1)
-        return (z * z).sum(axis=1), 2 * half
+        return None, ((z * z).sum(axis=1), 2 * half)
 
-    whitener = passes.whitener_for(rows, scale_tril)
+    whitener = passes.whitener_for(residuals.rows, scale_tril)
     shift = None if mean_dot is None else mean_dot @ whitener
     stretch = None if scale_dot is None else whitener.T @ scale_dot
-    return map_shards(on_shard, (rows, rows_dot), (mean, whitener, shift, stretch))
-
-
-distances.defjvp(_distances_jvp, symbolic_zeros=True)
+    per_row, common = residuals.split()
+    return over_shards(on_shard, (per_row, rows_dot), (common, whitener, shift, stretch))[1]
 
 
 @jax.custom_jvp
 @plain_rules
-def total_distance(rows: Array, weights: Array | None, mean: Array, scale_tril: Array) -> Array:
+def total_distance(residuals: Residuals, scale_tril: Array) -> Array:
     """sum w |z|^2."""
-    return passes.sum_of_squares(rows, weights, mean, passes.whitener_for(rows, scale_tril))
+    return passes.squared_norms(residuals, scale_tril, summed=True)
 
 
+@functools.partial(total_distance.defjvp, symbolic_zeros=True)
 @plain_rules
 def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rows, weights, mean, scale_tril = primals
-    rows_dot, weights_dot, mean_dot, scale_dot = tangents
-    if is_zero(rows_dot) and is_zero(weights_dot):
-        whitener = passes.whitener_for(rows, scale_tril)
-        total, scatter = passes.moments(rows, weights, mean, whitener)
-        change = whitened_change(total, scatter, whitener, mean_dot, scale_dot)
-        return jnp.trace(scatter), -2 * change
+    (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
+    (rows_dot, mean_dot), weights = _own_and_shared(moved), residuals.weights
+    norms, change = None, jnp.zeros((), scale_tril.dtype)
+    if rows_dot is not None and not exceeds(residuals.rows.size, _STORED_VALUES):
+        norms, norms_dot = _distances_jvp(primals, tangents)
+        change, mean_dot, scale_dot = _weighted_sum(norms_dot, weights), None, None
+    elif rows_dot is not None:
+        norms, pulls = passes.pulls(residuals, passes.whitener_for(residuals.rows, scale_tril))
+        change = 2 * (pulls * rows_dot).sum()
+    if moved.weights is not None:
+        norms = distances(residuals, scale_tril) if norms is None else norms
+        change += _weighted_sum(norms, moved.weights)
+    if norms is not None and mean_dot is None and scale_dot is None:
+        return _weighted_sum(norms, weights), change
+    whitener = passes.whitener_for(residuals.rows, scale_tril)
+    total, scatter = _whitened_moments(residuals, scale_tril, whitener)
+    change -= 2 * whitened_change(total, scatter, whitener, mean_dot, scale_dot)
+    return jnp.trace(scatter), change
 
-    moving = [index for index, tangent in enumerate(tangents) if not is_zero(tangent)]
 
-    def row_by_row(*moved: Array) -> Array:
-        rows, weights, *gaussian = (
-            dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-        ).values()
-        if weights is None:
-            return distances(rows, *gaussian).sum()
-        return (weights * distances(without_void_rows(rows, weights), *gaussian)).sum()
-
-    return jax.jvp(row_by_row, [primals[i] for i in moving], [tangents[i] for i in moving])
+def _weighted_sum(values: Array, weights: Array | None) -> Array:
+    return (values if weights is None else weights * values).sum()
 
 
-total_distance.defjvp(_total_distance_jvp, symbolic_zeros=True)
+def _own_and_shared(moved: Residuals) -> tuple[Any, Any]:
+    """The change in the residuals that is each row's own, and that in a mean which they share."""
+    if moved.mean is None or moved.mean.ndim == 1:
+        return moved.rows, moved.mean
+    return -moved.mean if moved.rows is None else moved.rows - moved.mean, None
+
+
+def _whitened_moments(residuals: Residuals, scale_tril: Array, whitener: Array) -> Any:
+    def of_whitened_rows() -> Any:
+        return passes.moments(residuals, whitener)
+
+    def whitened_afterwards() -> Any:  # half the work, but it squares the condition number
+        total, scatter = passes.moments(residuals, None)
+        return total @ whitener, whitener.T @ scatter @ whitener
+
+    if not passes.is_long(residuals.rows):
+        return of_whitened_rows()
+    spread, inverse = row_norms(constant(scale_tril)), constant(whitener)
+    growth = row_norms(inverse.T * spread).max()
+    in_range = (abs(jnp.log(spread)) < jnp.log(jnp.finfo(spread.dtype).max) / 4).all()
+    is_safe = (growth < rounding.one_pass_limit(spread.dtype)) & in_range
+    return control.either(is_safe, whitened_afterwards, of_whitened_rows)
 
 
 def whitened_change(

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.gradients import nonzero
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._types import Array, PyTree, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
@@ -99,10 +100,8 @@ class Either(Form):
     careful: Form
 
     def run(self, function: Callable[[Form], PyTree]) -> PyTree:
-        if namespace(self.is_accurate) is np:
-            return function(self.quick if self.is_accurate else self.careful)
         branches = [functools.partial(function, form) for form in (self.quick, self.careful)]
-        return control.switch(control.batch_max(~self.is_accurate).astype(np.int32), branches)
+        return control.either(self.is_accurate, *branches)
 
 
 def count_of(rows: Array, dtype: Any) -> Array:
@@ -130,12 +129,12 @@ def weighted_scatter(columns: Float[Array, "d n"], weights: Float[Array, " n"]) 
 @plain_rules
 def _weighted_scatter_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Symmetry saves one of three products."""
-    (columns, weights), (columns_dot, weights_dot) = primals, tangents
+    (columns, weights), (columns_dot, weights_dot) = primals, nonzero(tangents)
     right = lax.optimization_barrier((columns * weights).T)
     change = jnp.zeros(2 * columns.shape[:1], right.dtype)
-    if not isinstance(columns_dot, jax.custom_derivatives.SymbolicZero):
+    if columns_dot is not None:
         half = columns_dot @ right
         change += half + half.T
-    if not isinstance(weights_dot, jax.custom_derivatives.SymbolicZero):
+    if weights_dot is not None:
         change += columns * weights_dot @ columns.T
     return columns @ right, change

@@ -1,4 +1,4 @@
-"""Numbers whose gradient is best computed together with them."""
+"""Helpers for derivative rules, in which None stands for what does not change."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def with_gradient(evaluate: Callable[..., tuple[Array, PyTree]]) -> Callable[...
     @functools.partial(function.defjvp, symbolic_zeros=True)
     @plain_rules
     def rule(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-        tangents = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, *tangents)
+        tangents = nonzero(*tangents)
         value, gradient = evaluate(jax.tree.map(lambda _: True, tangents), *primals[0])
 
         def product(slope: Any, tangent: Any) -> Any:
@@ -41,13 +41,39 @@ def with_gradient(evaluate: Callable[..., tuple[Array, PyTree]]) -> Callable[...
 
 def value_and_gradient(function: Callable[..., Array], moving: PyTree, *arguments: PyTree) -> Any:
     """By autodiff, in the leaves that are not None in `moving`."""
-    moved = jax.tree.map(lambda leaf, moves: None if moves is None else leaf, arguments, moving)
+    moved = _where_moving(arguments, moving)
     return jax.value_and_grad(lambda moved: function(*joined(moved, arguments)))(moved)
+
+
+def unopened(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """The same function, which autodiff does not look into unless it has to.
+
+    It would take what is constant out of a loop, down to a block of zeros to be read each time.
+    """
+    closed = jax.custom_jvp(lambda arguments: function(*arguments))
+
+    @functools.partial(closed.defjvp, symbolic_zeros=True)
+    @plain_rules
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        (arguments,), tangents = primals, nonzero(*tangents)
+        moved = _where_moving(arguments, tangents)
+        return jax.jvp(lambda moved: function(*joined(moved, arguments)), [moved], [tangents])
+
+    return lambda *arguments: closed(arguments)
+
+
+def nonzero(tangents: PyTree) -> PyTree:
+    """With None for those that are known to be zero."""
+    return jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
 
 
 def joined(some: PyTree, others: PyTree) -> PyTree:
     """`some`, with what is None in it taken from `others`."""
     return jax.tree.map(lambda a, b: b if a is None else a, some, others, is_leaf=_is_none)
+
+
+def _where_moving(arguments: PyTree, moving: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, moves: None if moves is None else leaf, arguments, moving)
 
 
 def _is_none(node: Any) -> bool:

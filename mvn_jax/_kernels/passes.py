@@ -1,164 +1,118 @@
-"""The passes over all rows: whiten a block, z = L^-1 (x - m), reduce it, and keep nothing of it."""
+"""The passes over complete rows: whiten a block, z = L^-1 r, reduce it, and keep nothing of it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from mvn_jax._kernels.blocks import over_blocks, over_shards
-from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, pad_rows
-from mvn_jax._kernels.linalg import diagonal, invert_lower, solve_lower
+from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
+from mvn_jax._kernels.gradients import joined
+from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, Moments
+from mvn_jax._kernels.linalg import diagonal, invert_lower
+from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import invert_by_halves
-from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._types import PyTree
 
-
-def sum_blocks(function: Any, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
-    def on_block(block: PyTree, shared: PyTree, skip: Any) -> PyTree:
-        return function((*block, skip), shared), None
-
-    return over_shards(lambda *both: over_blocks(on_block, *both, limit), per_row, shared)[0]
+_LONG_PASS = 10**6  # values, which take longer than a second way to pass over them takes to choose
+_ROWS_PER_COLUMN = 8  # with fewer, the d^3 work of choosing is not small beside the pass
 
 
-def map_blocks(function: Any, per_row: PyTree, shared: PyTree, limit: int) -> PyTree:
-    def on_block(block: PyTree, shared: PyTree, _: Any) -> PyTree:
-        return None, function(block, shared)
-
-    return over_shards(lambda *both: over_blocks(on_block, *both, limit), per_row, shared)[1]
-
-
-def _by_platform(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Give `kernel` the layout of the platform that the program is compiled for."""
-
-    @functools.wraps(kernel)
-    def dispatch(rows: Array, *args: Any, **options: Any) -> PyTree:
-        return lax.platform_dependent(
-            cpu=lambda: kernel(Layout(*rows.shape), rows, *args, **options),
-            default=lambda: kernel(AcceleratorLayout(*rows.shape), rows, *args, **options),
-        )
-
-    return dispatch
+def is_long(rows: Array) -> bool:
+    n, d = rows.shape
+    return exceeds(n * d, _LONG_PASS) and n >= _ROWS_PER_COLUMN * d
 
 
 def whitener_for(rows: Array, scale_tril: Array) -> Array:
-    """W = L^-T, so that z = (x - m) W."""
-    if len(scale_tril) < 32 or rows.size < 2**20:
+    """W = L^-T, so that z = r W."""
+    if len(scale_tril) < 32 or not exceeds(rows.size, _LONG_PASS):
         return invert_lower(scale_tril).T
     # LAPACK would wake its threads, which then spin through the pass and take a third of the CPU.
-    return lax.platform_dependent(scale_tril, cpu=invert_by_halves, default=invert_lower).T
+    return by_platform(lambda cpu: (invert_by_halves if cpu else invert_lower)(scale_tril), rows).T
 
 
-@_by_platform
-def moments(
-    layout: Layout,
-    rows: Array,
-    weights: Array | None,
-    mean: Array,
-    matrix: Array | None,
-    *,
-    solve: bool = False,
-) -> tuple[Array, Array]:
-    """sum w z and sum w z z^T. `matrix` is W, or None for z = x - m.
+def moments(residuals: Residuals, matrix: Array | None, solve: bool = False) -> Moments:
+    """sum w z and sum w z z^T. `matrix` is W, or None for z = r.
 
     With `solve` it is L: substitution is slower, but stable even for a singular factor.
     """
 
-    def block_moments(block: PyTree, shared: PyTree) -> PyTree:
-        weighted, tiles = _whiten_block(layout, block, shared, solve)
-        products = [
-            [layout.product(left, right) for right in tiles[: row + 1]]
-            for row, left in enumerate(weighted)
-        ]
-        return [left.sum(axis=0) for left in weighted], products
+    def kernel(layout: Layout, shard: Residuals, matrix: Array | None) -> PyTree:
+        return layout.moments(shard, matrix, solve), None
 
-    shared = _folded(layout, mean, matrix)
-    sums, products = sum_blocks(block_moments, (rows, weights), shared, layout.block_rows)
-    tiles, fold, d = range(len(sums)), layout.fold, layout.d
-    scatter = jnp.block(
-        [[products[i][j] if j <= i else products[j][i].T for j in tiles] for i in tiles]
-    )
-    total = jnp.concatenate(sums).reshape(fold, d).sum(axis=0)
-    on_diagonal = (scatter[k : k + d, k : k + d] for k in range(0, fold * d, d))
-    return total, functools.reduce(jnp.add, on_diagonal)
+    return _on_each_shard(kernel, residuals, matrix)[0]
 
 
-@_by_platform
-def sum_of_squares(
-    layout: Layout, rows: Array, weights: Array | None, mean: Array, whitener: Array
-) -> Array:
-    """sum w |z|^2."""
+def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Array:
+    """|z|^2 for each row, or their weighted sum."""
 
-    def block_sum(block: PyTree, shared: PyTree) -> Any:
-        weighted, tiles = _whiten_block(layout, block, shared)
-        return sum((left * right).sum() for left, right in zip(weighted, tiles, strict=True))
+    def kernel(layout: Layout, shard: Residuals, matrices: Any) -> PyTree:
+        is_unrolled = len(scale_tril) <= layout.unrolled_width
 
-    shared = _folded(layout, mean, whitener)
-    return sum_blocks(block_sum, (rows, weights), shared, layout.block_rows)
+        def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
+            rows, (scale_tril, whitener) = joined(block, shared[0]), shared[1]
+            rows = rows.without(skip) if summed else rows
+            if is_unrolled:
+                columns = [
+                    rows.columns(slice(j, j + 1)).formed()[:, 0] for j in range(len(whitener))
+                ]
+                squares = [unrolled_norms(columns, scale_tril)[:, None]]
+            else:
+                squares = [z * z for z in layout.whiten(rows, whitener)]
+            if not summed:
+                return None, sum(part.sum(axis=1) for part in squares)
+            if rows.weights is not None:
+                squares = [rows.weights[:, None] * part for part in squares]
+            return sum(part.sum() for part in squares), None
+
+        per_row, common = shard.split()
+        if is_unrolled and not summed:  # one loop that reads each row once and stores nothing
+            return on_block(per_row, (common, matrices), None)
+        return over_blocks(on_block, per_row, (common, matrices), layout.block_rows)
+
+    matrices = scale_tril, whitener_for(residuals.rows, scale_tril)
+    return _on_each_shard(kernel, residuals, matrices)[not summed]
 
 
-@_by_platform
-def squared_norms(layout: Layout, rows: Array, mean: Array, whitener: Array) -> Array:
-    """|z|^2 for each row, of more than `NARROW` columns."""
+def pulls(residuals: Residuals, whitener: Array) -> tuple[Array, Array]:
+    """|z|^2 and w S^-1 r for each row."""
 
-    def block_norms(block: PyTree, shared: PyTree) -> Any:
-        _, tiles = _whiten_block(layout, (*block, None, None), shared)
-        return sum((z * z).sum(axis=1) for z in tiles)
+    def kernel(layout: Layout, shard: Residuals, whitener: Array) -> PyTree:
+        def on_block(block: Residuals, shared: PyTree, _: Any) -> PyTree:
+            z = jnp.concatenate(layout.whiten(joined(block, shared[0]), shared[1]), axis=1)
+            weighted = z if block.weights is None else block.weights[:, None] * z
+            return None, ((z * z).sum(axis=1), layout.unwhiten(weighted, shared[1]))
 
-    return map_blocks(block_norms, (rows,), (mean, whitener), layout.block_rows)
+        per_row, common = shard.split()
+        return over_blocks(on_block, per_row, (common, whitener), layout.block_rows)
+
+    return _on_each_shard(kernel, residuals, whitener)[1]
 
 
-def unrolled_norms(x: Array, mean: Array, scale_tril: Array) -> Array:
-    """|z|^2 by forward substitution, entry by entry, over any batch axes.
-
-    For few columns this fuses into one loop that reads each row once and stores nothing.
-    """
+def unrolled_norms(columns: Sequence[Array], scale_tril: Array) -> Array:
+    """|z|^2 by forward substitution, entry by entry, over any batch axes."""
     z: list[Array] = []
     reciprocals = 1 / diagonal(scale_tril)
     for i in range(scale_tril.shape[-1]):
-        rest = x[..., i] - mean[..., i]
+        rest = columns[i]
         for j in range(i):
             rest -= scale_tril[..., i, j] * z[j]
         z.append(rest * reciprocals[..., i])
-    return functools.reduce(jnp.add, (entry * entry for entry in z))
+    norms, bits = functools.reduce(jnp.add, (entry * entry for entry in z)), jnp.finfo(z[0].dtype)
+    # It changes nothing, but keeps XLA from moving all this into a sum, at thirty times the cost.
+    return lax.reduce_precision(norms, bits.nexp, bits.nmant)
 
 
-def _folded(layout: Layout, mean: Array, matrix: Array | None) -> tuple[Array, Array | None]:
-    """The mean and the matrix for rows that lie `fold` abreast."""
-    if layout.fold > 1 and matrix is not None:
-        matrix = jnp.kron(np.eye(layout.fold, dtype=matrix.dtype), matrix)
-    return jnp.tile(mean, layout.fold), matrix
+def _on_each_shard(kernel: Callable[..., PyTree], residuals: Residuals, shared: PyTree) -> PyTree:
+    """`kernel(layout, shard, shared)`, with the layout of the platform that it is compiled for."""
 
+    def on_shard(shard: Residuals, both: PyTree) -> PyTree:
+        def run(on_cpu: bool) -> PyTree:
+            layout = (Layout if on_cpu else AcceleratorLayout)(*shard.rows.shape)
+            return kernel(layout, joined(shard, both[0]), both[1])
 
-def _whiten_block(
-    layout: Layout, block: PyTree, shared: PyTree, solve: bool = False
-) -> tuple[list[Array], list[Array]]:
-    """The tiles of w z and of z."""
-    (rows, weights, skip), (mean, matrix) = block, shared
-    size, d, fold = len(rows), layout.d, layout.fold
-    rows = pad_rows(rows, fold).reshape(-1, fold * d)
-    if weights is not None:
-        weights = pad_rows(weights, fold).reshape(-1, fold)
-        weights = jnp.repeat(weights, d, axis=1) if fold > 1 else weights
+        return by_platform(run, shard.rows)
 
-    def residual(columns: slice) -> Array:
-        values = rows[:, columns] - mean[columns]
-        if weights is not None:
-            values = without_void_rows(values, weights)
-        if skip is None and size % fold == 0:
-            return values
-        place = np.arange(fold * d, dtype=np.int32)[columns] // d
-        row = fold * jnp.arange(len(rows), dtype=jnp.int32)[:, None] + (place if fold > 1 else 0)
-        return jnp.where(row < size if skip is None else row >= skip, values, 0)
-
-    if matrix is None:
-        tiles = [residual(tile) for tile in layout.tiles]
-    elif solve:
-        # From the left: solving from the right makes XLA copy all rows to column-major order.
-        z = solve_lower(matrix, residual(slice(None)).T).T
-        tiles = [z[:, tile] for tile in layout.tiles]
-    else:
-        tiles = layout.whiten(residual, matrix)
-    return (tiles if weights is None else [weights * z for z in tiles]), tiles
+    per_row, common = residuals.split()
+    return over_shards(on_shard, per_row, (common, shared))

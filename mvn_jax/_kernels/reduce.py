@@ -1,22 +1,28 @@
 """Reduce a JAX array of rows to their mean and the root of their covariance, where it lies."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from mvn_jax._kernels import passes, rounding
-from mvn_jax._kernels.blocks import sum_shards
-from mvn_jax._kernels.distances import is_zero
-from mvn_jax._kernels.linalg import cholesky, diagonal, times_transpose
+from mvn_jax._kernels import control, passes, rounding
+from mvn_jax._kernels.blocks import map_shards, sum_shards
+from mvn_jax._kernels.forms import count_of
+from mvn_jax._kernels.gradients import nonzero
+from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
 from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import cholesky_change
 from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
 from mvn_jax._types import PyTree
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
 SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the first pass
+_PILOT_SHARE = 64  # one row in so many, up to `_PILOT_ROWS`, tells how to whiten a long pass
+_PILOT_ROWS = 2048
+_PILOT_COLUMNS = 128  # to factor more, LAPACK wakes its threads, which then slow the pass
 
 
 class Reduction(NamedTuple):
@@ -29,13 +35,16 @@ class Reduction(NamedTuple):
 @jax.jit
 @plain_rules
 def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
-    """The summary of rows (n, d). It is NaN if one of positive weight is not finite."""
-    rows = rows.astype(jnp.result_type(jnp.result_type(rows, float), jnp.float32))
+    """The summary of rows (n, d). It is NaN if one of positive weight is not finite.
+
+    A constant column has exact zeros in its row and its column of the root.
+    """
+    dtype = jnp.result_type(jnp.result_type(rows, float), jnp.float32)
     if weights is None:
-        n = count = jnp.asarray(float(len(rows)), rows.dtype)
+        n = count = count_of(rows, dtype)
     else:
-        weights = nan_if_invalid(weights.astype(rows.dtype))
-        n, count = weights.sum(), (weights > 0).sum(dtype=rows.dtype)
+        weights = nan_if_invalid(weights.astype(dtype))
+        n, count = weights.sum(), (weights > 0).sum(dtype=dtype)
     return Reduction(n, *_mean_and_root(rows, weights, n), count)
 
 
@@ -54,22 +63,14 @@ class _Pass(NamedTuple):
 @jax.custom_jvp
 @plain_rules
 def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
-    """One centred pass for ordinary data; more, each whitened by the last, if ill-conditioned."""
-    d = rows.shape[1]
-    identity = jnp.eye(d, dtype=rows.dtype)
-    shift = 32 * d * rounding.epsilon(rows.dtype)  # enough for a Cholesky factor to exist
+    """One pass for most data; more, each whitened by the last, if that was not accurate."""
+    identity, limit = jnp.eye(rows.shape[1], dtype=n.dtype), rounding.one_pass_limit(n.dtype)
 
-    def shifted(cov: Array, scale: Array, amount: Any) -> Array:
-        safe = jnp.where(scale > 0, scale, 1)
-        padding = jnp.where(scale > 0, amount, 1) * identity
-        return scale[:, None] * cholesky((cov / jnp.outer(safe, safe) + padding) / (1 + amount))
-
-    def measure(count: Any, centre: Array, basis: Array | None) -> _Pass:
-        total, scatter = passes.moments(rows, weights, centre, basis, solve=True)
-        offset, second = (moment / jnp.where(n == 0, 1, n) for moment in (total, scatter))
+    def judged(count: Any, centre: Array, basis: Array | None, moments: Any) -> _Pass:
+        offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
         cov, scale = second - jnp.outer(offset, offset), jnp.sqrt(diagonal(second))
-        root = shifted(cov, scale, jnp.where(count == _MAX_PASSES, shift, 0).astype(cov.dtype))
-        accurate = rounding.amplification(root, scale) < rounding.one_pass_limit(rows.dtype)
+        root = _root(cov, scale, shifted=count == _MAX_PASSES)
+        accurate = rounding.amplification(root + identity * (scale == 0), scale) < limit
         if basis is None:
             return _Pass(count, centre + offset, identity, cov, scale, root, accurate)
         return _Pass(count, centre + basis @ offset, basis, cov, scale, basis @ root, accurate)
@@ -78,26 +79,79 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
         return ~last.accurate & (last.count < _MAX_PASSES) & jnp.isfinite(last.scale).all()
 
     def another(last: _Pass) -> _Pass:
-        scale = jnp.where(last.scale > 0, last.scale, 1)
-        return measure(last.count + 1, last.mean, last.basis @ shifted(last.cov, scale, shift))
+        basis = last.basis @ _basis(last.cov, last.scale)
+        moments = passes.moments(Residuals(rows, last.mean, None, weights), basis, solve=True)
+        return judged(last.count + 1, last.mean, basis, moments)
 
-    final = lax.while_loop(needs_another, another, measure(1, _sample_mean(rows, weights), None))
+    residuals = Residuals(rows, _sample_mean(rows, weights, n.dtype), None, weights)
+    if passes.is_long(rows) and rows.shape[1] <= _PILOT_COLUMNS:
+        basis, moments, is_stable = _piloted_moments(residuals)
+        first = judged(1, residuals.mean, basis, moments)
+        first = first._replace(accurate=first.accurate & is_stable)
+    else:
+        first = judged(1, residuals.mean, None, passes.moments(residuals, None))
+    final = control.while_loop(needs_another, another, first)
     return final.mean, final.root
 
 
+def _piloted_moments(residuals: Residuals) -> tuple[Array, Any, Array]:
+    """A basis from a sample, the moments in it, and whether a product was stable."""
+    rows, centre, (n, d) = residuals.rows, residuals.mean, residuals.rows.shape
+    size = max(min(n // _PILOT_SHARE, _PILOT_ROWS), 4 * d)
+    sample = map_shards(lambda shard, _: _spaced(shard, size), (rows, residuals.weights), None)
+    limit = rounding.one_pass_limit(centre.dtype)
+
+    def pilot(basis: Array | None) -> tuple[Array, Array]:
+        def on_shard(shard: PyTree, shared: PyTree) -> Array:
+            z = Residuals(shard[0], shared[0], None, shard[1]).formed()
+            z = z if shared[1] is None else whiten(shared[1], z)
+            return (z.T if shard[1] is None else z.T * shard[1]) @ z
+
+        scatter = sum_shards(on_shard, sample, (centre, basis))
+        scale = jnp.sqrt(diagonal(scatter))
+        return _basis(scatter, scale), scale
+
+    def plain() -> Any:
+        return jnp.eye(d, dtype=centre.dtype), passes.moments(residuals, None), True
+
+    def whitened() -> Any:
+        basis = rough @ pilot(rough)[0]
+        inverse = passes.whitener_for(rows, basis)
+        # The rounding of each column, into z and back. Substitution would cancel it.
+        spread = row_norms(basis)
+        growth = row_norms(basis * row_norms(inverse.T * spread)) / spread
+        return basis, passes.moments(residuals, inverse), growth.max() < limit**2
+
+    rough, scale = pilot(None)
+    return control.either(rounding.amplification(rough, scale) < limit, plain, whitened)
+
+
+def _root(cov: Array, scale: Array, shifted: Any) -> Array:
+    """The Cholesky factor. If `shifted`, of a matrix just enough larger for one to exist."""
+    d, safe = len(cov), jnp.where(scale > 0, scale, 1)
+    shift = jnp.where(shifted, 32 * d * rounding.epsilon(cov.dtype), 0).astype(cov.dtype)
+    padding = jnp.where(scale > 0, shift, 1) * jnp.eye(d, dtype=cov.dtype)
+    return scale[:, None] * cholesky((cov / jnp.outer(safe, safe) + padding) / (1 + shift))
+
+
+def _basis(cov: Array, scale: Array) -> Array:
+    return _root(cov, scale, shifted=True) + jnp.diag(scale == 0)
+
+
+@functools.partial(_mean_and_root.defjvp, symbolic_zeros=True)
 @plain_rules
 def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Differentiate the plain moments of the whitened rows, then their Cholesky factor."""
+    """Differentiate the plain moments of the rows, then their Cholesky factor."""
     rows, weights, n = primals
     mean, root = _mean_and_root(rows, weights, n)
-    rows_dot, weights_dot, _ = (None if is_zero(tangent) else tangent for tangent in tangents)
+    rows_dot, weights_dot, _ = nonzero(tangents)
 
     def on_shard(per_row: PyTree, shared: Any) -> tuple[Array, Array]:
         (rows, weights, rows_dot, weights_dot), (mean, root) = per_row, shared
-        residual = rows - mean if weights is None else without_void_rows(rows - mean, weights)
+        residual = Residuals(rows, mean, None, weights).formed()
         total, scatter = jnp.zeros_like(mean), jnp.zeros_like(root)
         if rows_dot is not None:
-            moved = rows_dot if weights is None else weights[:, None] * rows_dot
+            moved = rows_dot.astype(n.dtype) if weights is None else weights[:, None] * rows_dot
             total, scatter = moved.sum(axis=0), moved.T @ residual + residual.T @ moved
         if weights_dot is not None:
             total += weights_dot @ residual
@@ -109,16 +163,31 @@ def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     return (mean, root), (total / n, cholesky_change(root, scatter / n))
 
 
-_mean_and_root.defjvp(_mean_and_root_jvp, symbolic_zeros=True)
+def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
+    """It is taken about a row that counts, which makes it exact in a constant column."""
 
-
-def _sample_mean(rows: Array, weights: Array | None) -> Array:
-    def on_shard(per_row: PyTree, _: None) -> tuple[Array, Array]:
-        stride = max(1, len(per_row[0]) // SAMPLE_ROWS)
-        rows, weights = jax.tree.map(lambda array: array[::stride], per_row)
+    def on_shard(shard: PyTree, _: None) -> tuple[Array, Array]:
+        (rows, weights), (some, counts) = shard, _spaced(shard, SAMPLE_ROWS)
         if weights is None:
-            return rows.sum(axis=0), jnp.asarray(len(rows), rows.dtype)
-        return weights @ without_void_rows(rows, weights), weights.sum()
+            anchor = rows[0].astype(dtype)
+            return (anchor + (some - anchor).mean(axis=0))[None], jnp.ones(1, dtype)
+        heaviest = weights.max()
+        anchor = jnp.where(heaviest > 0, rows[weights.argmax()], 0).astype(dtype)
+        count = counts.sum() + heaviest
+        offset = counts @ without_void_rows(some - anchor, counts) / jnp.where(count > 0, count, 1)
+        return (anchor + offset)[None], count[None]
 
-    total, count = sum_shards(on_shard, (rows, weights), None)
-    return total / jnp.where(count > 0, count, 1)
+    means, counts = map_shards(on_shard, (rows, weights), None)
+    if len(means) == 1:
+        return means[0]
+    anchor = jnp.where(counts[:, None] == counts.max(), means, -jnp.inf).max(axis=0)
+    return anchor + (counts[:, None] * (means - anchor)).sum(axis=0) / (
+        counts.sum() + (counts.max() == 0)
+    )
+
+
+def _spaced(per_row: PyTree, count: int) -> PyTree:
+    """About so many rows. An odd stride is less likely to meet a period of the data."""
+    n = per_row[0].shape[0]
+    stride = n // count | 1 if isinstance(n, int) else 1
+    return jax.tree.map(lambda array: jax.lax.slice_in_dim(array, 0, n, stride), per_row)

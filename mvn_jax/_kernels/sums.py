@@ -53,6 +53,23 @@ class Residuals(NamedTuple):
         per_row, shared = zip(*pairs, strict=True)
         return Residuals(*per_row), Residuals(*shared)
 
+    def each_part(self, function: Callable[[Array], Array]) -> "Residuals":
+        """Apply `function` to the arrays that have columns."""
+        rows, mean, fine, mask = jax.tree.map(
+            function, (self.rows, self.mean, self.fine, self.mask)
+        )
+        return Residuals(rows, mean, fine, self.weights, mask, self.used)
+
+    def columns(self, chosen: slice | np.ndarray) -> "Residuals":
+        return self.each_part(lambda part: part[..., chosen])
+
+    def without(self, skip: Any) -> "Residuals":
+        """With residuals of zero in the first `skip` rows."""
+        if skip is None:
+            return self
+        kept = jnp.arange(len(self.rows), dtype=np.int32)[:, None] >= skip
+        return self._replace(mask=jnp.broadcast_to(kept, self.rows.shape))
+
     def after(self, skip: Any) -> "Residuals":
         """With the weight zero for the first `skip` rows."""
         if skip is None:

@@ -167,10 +167,16 @@ def _cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def cholesky_change(lower: Array, change: Array) -> Array:
-    """dL for a symmetric dS: L times the lower half of L^-1 dS L^-T."""
+    """dL for a symmetric dS: L times the lower half of L^-1 dS L^-T.
+
+    A constant column has only zeros in L, so its own row of dL has to carry all that dS holds for
+    it. That row is full, and dL L^T + L dL^T = dS still holds.
+    """
+    identity, is_constant = jnp.eye(len(lower), dtype=lower.dtype), ~lower.any(axis=1)
+    lower += identity * is_constant
     whitened = solve_lower(lower, solve_lower(lower, change).T)
-    half = jnp.tri(len(lower), dtype=lower.dtype) - jnp.eye(len(lower), dtype=lower.dtype) / 2
-    return _product(lower, whitened * half)
+    half = jnp.tri(len(lower), dtype=lower.dtype) - identity / 2
+    return _product(lower, whitened * jnp.where(is_constant[:, None], 1, half) * ~is_constant)
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import distances as tuned
 from mvn_jax._kernels import gaps, linalg, rounding, sums
-from mvn_jax._kernels.forms import Either, Form
+from mvn_jax._kernels.forms import Either, Form, count_of
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.widths import usual_widths
@@ -244,42 +244,48 @@ class Cholesky(Structure):
         return linalg.log_det_of_root(self.factor), tuned.any_distances(residuals, self.factor)
 
     def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
-        if not tuned.suits(residuals, self.factor):
+        if not self._is_tuned_for(residuals):
             return super().total(residuals, widths)
         weights = residuals.weights
-        n = tuned.count(residuals.rows, self.factor.dtype) if weights is None else weights.sum()
-        distance = tuned.total_distance(residuals.rows, weights, residuals.mean, self.factor)
+        n = count_of(residuals.rows, self.factor.dtype) if weights is None else weights.sum()
+        distance = tuned.total_distance(residuals, self.factor)
         return log_density(n * self.width, n * linalg.log_det_of_root(self.factor), distance)
 
     def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
-        if not tuned.suits(residuals, self.factor):
+        if not self._is_tuned_for(residuals):
             return super().each(function, residuals)
-        return function(_Centring(self.factor, residuals.mean), residuals.rows, None)
+        return function(_Unformed(self.factor, residuals), residuals.rows, None)
+
+    def _is_tuned_for(self, residuals: Residuals) -> bool:
+        is_plain = residuals.mask is None and residuals.used is None and not self.batch_shape
+        return is_plain and namespace(self, residuals) is jnp
 
     def form(self) -> Form:
         return _Whitener(linalg.invert_lower(self.factor).T, linalg.log_det_of_root(self.factor))
 
 
 @pytree
-class _Whitener(Structure):
+class _Whitener(Form):
     matrix: Float[Array, "d d"]
-    log_determinant: Array
+    log_det: Array
 
-    ranks = (2, 0)
+    @property
+    def values_per_row(self) -> int:
+        return len(self.matrix)
 
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        return self.log_determinant, linalg.squared_norms(residuals @ self.matrix)
+    def terms(self, residuals: Rows, mask: None = None) -> Terms:
+        return self.log_det, linalg.squared_norms(residuals @ self.matrix)
 
 
 @dataclasses.dataclass
-class _Centring:
-    """Takes rows for residuals: the tuned pass subtracts the mean itself."""
+class _Unformed:
+    """Takes the rows for their residuals, which the tuned pass forms by itself."""
 
     factor: Any
-    mean: Any
+    residuals: Residuals
 
     def terms(self, rows: Any, mask: None) -> Terms:
-        return linalg.log_det_of_root(self.factor), tuned.distances(rows, self.mean, self.factor)
+        return linalg.log_det_of_root(self.factor), tuned.distances(self.residuals, self.factor)
 
 
 def log_densities(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
