@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.gradients import nonzero
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._types import Array, PyTree, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
@@ -76,7 +77,7 @@ class Form:
     @property
     def cached_rows(self) -> int:
         """How many rows a CPU should take at once."""
-        return max(_CACHED_VALUES // self.values_per_row, _FEWEST_ROWS)
+        return max(1, _CACHED_VALUES // self.values_per_row // _FEWEST_ROWS) * _FEWEST_ROWS
 
     @property
     def efforts(self) -> int:
@@ -99,10 +100,8 @@ class Either(Form):
     careful: Form
 
     def run(self, function: Callable[[Form], PyTree]) -> PyTree:
-        if namespace(self.is_accurate) is np:
-            return function(self.quick if self.is_accurate else self.careful)
         branches = [functools.partial(function, form) for form in (self.quick, self.careful)]
-        return control.switch(control.batch_max(~self.is_accurate).astype(np.int32), branches)
+        return control.either(self.is_accurate, *branches)
 
 
 def count_of(rows: Array, dtype: Any) -> Array:
@@ -121,21 +120,21 @@ def count_by_row(flags: Bool[Array, "n d"]) -> Array:
 
 @jax.custom_jvp
 @plain_rules
-def weighted_scatter(rows: Float[Array, "n d"], weights: Float[Array, " n"]) -> Array:
+def weighted_scatter(columns: Float[Array, "d n"], weights: Float[Array, " n"]) -> Array:
     """sum w r r^T. On a small block XLA is twice as fast with the transpose as a real copy."""
-    return lax.optimization_barrier(rows.T * weights) @ rows
+    return columns @ lax.optimization_barrier((columns * weights).T)
 
 
 @functools.partial(weighted_scatter.defjvp, symbolic_zeros=True)
 @plain_rules
 def _weighted_scatter_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Symmetry saves one of three products."""
-    (rows, weights), (rows_dot, weights_dot) = primals, tangents
-    left = lax.optimization_barrier(rows.T * weights)
-    change = jnp.zeros(2 * rows.shape[1:], left.dtype)
-    if not isinstance(rows_dot, jax.custom_derivatives.SymbolicZero):
-        half = left @ rows_dot
+    (columns, weights), (columns_dot, weights_dot) = primals, nonzero(tangents)
+    right = lax.optimization_barrier((columns * weights).T)
+    change = jnp.zeros(2 * columns.shape[:1], right.dtype)
+    if columns_dot is not None:
+        half = columns_dot @ right
         change += half + half.T
-    if not isinstance(weights_dot, jax.custom_derivatives.SymbolicZero):
-        change += (rows.T * weights_dot) @ rows
-    return left @ rows, change
+    if weights_dot is not None:
+        change += columns * weights_dot @ columns.T
+    return columns @ right, change
