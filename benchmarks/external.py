@@ -5,12 +5,19 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 
-def run_r(package: str, code: str, rows: np.ndarray) -> tuple[float, np.ndarray] | None:
-    """The best seconds of two runs of `code`, which sees the matrix `x`, and its numbers."""
+class Ran(NamedTuple):
+    seconds: float  # the best of two runs
+    numbers: np.ndarray
+    process_seconds: float  # from starting R to the end of the first run
+
+
+def run_r(package: str, code: str, rows: np.ndarray, before: str = "") -> Ran | None:
+    """Time `code`, which sees the matrix `x` and whatever `before` made of it."""
     rscript = os.environ.get("RSCRIPT") or shutil.which("Rscript")
     if rscript is None:
         return None
@@ -18,9 +25,15 @@ def run_r(package: str, code: str, rows: np.ndarray) -> tuple[float, np.ndarray]
         if (!suppressMessages(require({package}))) quit(status = 3)
         x <- matrix(readBin("rows", "double", {rows.size}), ncol = {rows.shape[1]}, byrow = TRUE)
         x[is.nan(x)] <- NA
-        seconds <- Inf
-        for (run in 1:2) seconds <- min(seconds, system.time(result <- {{ {code} }})[["elapsed"]])
-        writeBin(c(seconds, as.numeric(result)), "result")
+        {before}
+        run <- function() {{
+            start <- Sys.time()
+            result <<- {{ {code} }}
+            as.numeric(Sys.time() - start, units = "secs")
+        }}
+        first <- run()
+        process <- proc.time()[["elapsed"]]
+        writeBin(c(min(first, run()), process, as.numeric(result)), "result")
     """
     with tempfile.TemporaryDirectory() as folder:
         rows.tofile(Path(folder, "rows"))
@@ -30,5 +43,5 @@ def run_r(package: str, code: str, rows: np.ndarray) -> tuple[float, np.ndarray]
             return None
         if process.returncode:
             raise RuntimeError(process.stderr)
-        seconds, *numbers = np.fromfile(Path(folder, "result"))
-    return seconds, np.array(numbers)
+        seconds, whole, *numbers = np.fromfile(Path(folder, "result"))
+    return Ran(seconds, np.array(numbers), whole)

@@ -1,6 +1,7 @@
 """Fits of incomplete data, preparation included, against R's norm and pystatistics."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ NORM = """
 NORM_COLUMNS = 30  # its own stated limit
 
 
-def against(peer: tuple[float, np.ndarray] | None, seconds: float, fit: mvn.Fit) -> list[str]:
+def against(peer: tuple[Any, ...] | None, seconds: float, fit: mvn.Fit) -> list[str]:
     if peer is None:
         return ["", ""]
     if (error := difference(peer[1], fit.cov)) > 1e-4:

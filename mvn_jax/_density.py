@@ -11,12 +11,12 @@ from jaxtyping import Float
 
 from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.numbers import Numbers, as_numbers
-from mvn_jax._core.summary import Summary
 from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._kernels.programs import refuse_forked_child
 from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._kernels.weights import check_weights, nan_if_invalid
 from mvn_jax._likelihood import log_density
+from mvn_jax._summary import Summary
 from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Structure, as_structure
 from mvn_jax.covariance._base import log_densities
@@ -102,7 +102,7 @@ def matched(
         value is None or isinstance(value, jax.Array) for value in (x, mean, matrix, mask, weights)
     ):
         return Arguments(x, mean, matrix, kind, mask, weights)
-    rows = x if isinstance(x, Numbers) else as_numbers(x, "the data")
+    rows = as_numbers(x, "the data")
     centre, seen, counts = (
         None if value is None else as_numbers(value, name)
         for name, value in {"mean": mean, "mask": mask, "weights": weights}.items()

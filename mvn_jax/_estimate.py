@@ -4,18 +4,22 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from mvn_jax._core.gaussian import Gaussian
-from mvn_jax._core.summary import Summary
+from mvn_jax import _failures
 from mvn_jax._data.placement import send_home
-from mvn_jax._data.prepare import prepare
-from mvn_jax._fitting.failures import summary_error
-from mvn_jax._kernels.linalg import times_transpose
-from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._data.prepare import summary_of
+from mvn_jax._data.reader import NO_ROWS
+from mvn_jax._gaussian import Gaussian
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.modes import constant, is_traced, namespace, plain_rules
 from mvn_jax._status import Status
-from mvn_jax._types import Array
+from mvn_jax._summary import Summary
+from mvn_jax._types import Array, Scalar, pytree
+from mvn_jax.covariance import Cholesky
 
 
+@plain_rules
 def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary:
     """Reduce complete rows to their count, mean and covariance, in one pass.
 
@@ -26,11 +30,11 @@ def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary
     >>> summarize([[0.0], [2.0]]).mean.tolist()
     [1.0]
     """
-    dataset = prepare(data, weights, complete_only=True, local=local, allow_empty=True)
-    assert dataset.summary is not None
-    return send_home(dataset.summary, dataset.home)
+    summary, home = summary_of(data, weights, local)
+    return summary if is_traced(summary) else send_home(summary, home)
 
 
+@plain_rules
 def closed_form(data: Any, *, weights: Any = None) -> Gaussian:
     """The maximum for complete data: the sample mean, and the covariance with divisor n.
 
@@ -39,21 +43,44 @@ def closed_form(data: Any, *, weights: Any = None) -> Gaussian:
     >>> closed_form([[0.0], [4.0]]).cov.tolist()
     [[4.0]]
     """
-    dataset = prepare(data, weights, complete_only=True)
-    summary = dataset.summary
-    assert summary is not None
+    summary, home = summary_of(data, weights)
     estimate = _estimate if namespace(summary.root) is np else _compiled_estimate
-    gaussian, status = estimate(summary.unnamed(), dataset.stored_as)
-    if not is_traced(status) and int(status) in (Status.NO_MAXIMUM, Status.NON_FINITE):
-        raise summary_error(Status(int(status)), summary, dataset.stored_as)
-    return send_home(gaussian, dataset.home)
+    mean, covariance, status = estimate(summary.unnamed())
+    if is_traced(status):
+        return Gaussian.of(mean, covariance, summary.columns)
+    if int(status) in (Status.NO_MAXIMUM, Status.NON_FINITE):
+        raise _error(Status(int(status)), jax.device_get(summary))
+    return Gaussian.of(*send_home((mean, covariance), home), summary.columns)
 
 
-def _estimate(summary: Summary, stored_as: Any) -> tuple[Gaussian, Array]:
-    status, xp = summary.obstacle(stored_as), namespace(summary.root)
+@pytree
+class _Formed(Cholesky):
+    """With the matrix at hand, as that is what a closed form is mostly asked for."""
+
+    matrix: Float[Array, "*batch d d"]
+
+    ranks = (2, 2)
+
+
+def _estimate(summary: Summary) -> tuple[Array, Cholesky, Scalar]:
+    xp, (mean, root) = namespace(summary.root), constant((summary.mean, summary.root))
+    with np.errstate(over="ignore", invalid="ignore"):
+        status = rounding.rank_obstacle(
+            mean, root, summary.rows - 1, summary.epsilon, linalg.row_norms(root)
+        )
     exists = (status != Status.NO_MAXIMUM.value) & (status != Status.NON_FINITE.value)
-    mean, root = (xp.where(exists, part, xp.nan) for part in (summary.mean, summary.root))
-    return Gaussian.tree_unflatten(None, (mean, times_transpose(root), root)), status
+    mean, root = (xp.where(exists, part, np.nan) for part in (summary.mean, summary.root))
+    return mean, _Formed(root, linalg.times_transpose(root)), status
 
 
-_compiled_estimate = jax.jit(_estimate, static_argnums=1)
+_compiled_estimate = jax.jit(plain_rules(_estimate))
+
+
+def _error(status: Status, summary: Summary) -> ValueError:
+    if not summary.rows:
+        return ValueError(NO_ROWS)
+    if status == Status.NON_FINITE:
+        return _failures.rounding_error(status, summary.root.dtype)
+    magnitude = rounding.magnitudes(summary.mean, linalg.row_norms(summary.root))
+    finest = rounding.resolution(summary.epsilon) * magnitude
+    return _failures.singular_error(summary.root, summary.rows, 1, finest, summary.columns)

@@ -1,33 +1,31 @@
-"""`fit`: from users' data to a `Fit`, or to an error that says why there is none."""
+"""`fit`: pose the problem, search for the maximum, and raise if there is none."""
 
-import dataclasses
-import math
+import functools
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
-from mvn_jax._core.model import Model, Unstructured
-from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.placement import host_float64, send_home
-from mvn_jax._data.prepare import prepare
-from mvn_jax._fitting import failures
-from mvn_jax._fitting.approach import approach
-from mvn_jax._fitting.assembly import assemble, distinct_maxima, without_estimates, zero_variances
-from mvn_jax._fitting.problem import pose
-from mvn_jax._fitting.search import (
-    DEFAULT_MAX_STEPS,
-    Settings,
-    random_starts,
-    search,
-)
-from mvn_jax._fitting.traced import traced_fit
-from mvn_jax._kernels.modes import is_traced
+from mvn_jax import _outcome
+from mvn_jax._kernels import control
+from mvn_jax._kernels.modes import cast, constant, is_traced, namespace, plain_rules
+from mvn_jax._kernels.programs import python_or_program
+from mvn_jax._likelihood import Data
+from mvn_jax._options import Options
+from mvn_jax._problem import Given, obstacle, pose
 from mvn_jax._results import Fit
-from mvn_jax._status import Status
+from mvn_jax._solve.implicit import at_maximum
+from mvn_jax._solve.loop import Limits
+from mvn_jax._solve.search import Method, Solution, solve
+from mvn_jax._types import PyTree
+from mvn_jax.models._base import Bound
+from mvn_jax.models._custom import Model
+
+_SAME_VALUE = 1e-11  # per row, within which two starts have found maxima of the same height
+_FEW_STARTS = 8
 
 
+@plain_rules
 def fit(
     data: Any,
     model: Model | None = None,
@@ -35,103 +33,143 @@ def fit(
     optimizer: optax.GradientTransformation | None = None,
     init: Any = None,
     weights: Any = None,
+    mask: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
-    starts: int = 1,
+    starts: int | None = None,
     history: bool = False,
     throw: bool = True,
 ) -> Fit:
-    """Maximize the likelihood of `data`, in which NaN means missing, with an optax optimizer.
+    """Maximize the likelihood of `data` with an optax optimizer, and check the curvature there.
 
-    It stops when the largest entry of the gradient per row, in local coordinates, is at most
-    `tol`: by default 1e-10, or the rounding floor where that is higher. A failure raises, unless
-    `throw` is False. Under `jit` or `vmap` it sets `.status` and makes the estimates NaN.
+    Args:
+        data: Rows (n, d), in which NaN means missing: an array, nested lists, a frame, paths, a
+            `Table`, an iterator of chunks, a `Summary`, or what `prepare` made of any of those.
+        model: One of `mvn.models`, or a `Model`. By default the mean and the covariance are free.
+        optimizer: Any optax transformation. It steps in local coordinates, which have no units.
+        init: A `Gaussian` or a `Fit` to start from; for a `Model` of your own, its parameters.
+        weights: Frequencies, one for each row, or the name of a column.
+        mask: True where observed. Traced rows with gaps need it, as a traced NaN is a failure.
+        tol: For the largest entry of the gradient per row. By default 1e-10, or what rounding
+            allows where that is more.
+        max_steps: For each start; 10,000 by default.
+        starts: How many seeded starts to try. By default one, or more where several maxima are
+            likely, starts are cheap, and there is no `init` or `optimizer`.
+        history: Whether to record each step.
+        throw: False returns a failed fit, with its `status`, in place of an error.
+
+    Returns:
+        A `Fit`: float64 NumPy arrays for host data, and JAX arrays for JAX arrays. Under `jit` and
+        `vmap` nothing is raised, so check `converged`. Under `grad` it is differentiable in the
+        data, the weights and whatever the model closes over.
+
+    Raises:
+        NoMaximumError: If the likelihood has none, as with collinear columns.
+        ConvergenceError: If it was not reached.
 
     >>> fit([[0.0], [4.0]]).cov.round(9).tolist()
     [[4.0]]
     """
-    model = Unstructured() if model is None else model
-    _check_arguments(model, optimizer, tol, max_steps, starts)
-    settings = Settings(
-        optimizer,
-        math.nan if tol is None else tol * 1.0,
-        DEFAULT_MAX_STEPS if max_steps is None else max_steps,
-        history,
-    )
-    with host_float64():
-        keep_rows = model.has_row_means()
-    dataset = prepare(data, weights, keep_rows=keep_rows)
-    for labels in model.labels:
-        if dataset.columns and set(labels) == set(dataset.columns) and labels != dataset.columns:
-            raise ValueError(
-                f"the model has the columns in the order {labels}, "
-                f"but the data in the order {dataset.columns}"
-            )
-    inside_jit = is_traced(jax.device_put(0))
-    if inside_jit or is_traced((dataset.summary, init, tol, max_steps)):
-        if starts > 1:
-            raise ValueError("starts= needs an eager call; under jit, vmap fit over init= instead")
-        return traced_fit(dataset, model, init, settings)
-
-    # Only a free fit of a complete JAX array runs in the array's precision, on its device.
-    home = dataset.home
-    if home is not None and dataset.summary is not None and isinstance(model, Unstructured):
-        dataset, place = dataset.on_host(home.dtype), jax.default_device(home.device)
-    else:
-        dataset, place = dataset.on_host(np.float64), host_float64()
-    with place:
-        result, error = _eager_fit(dataset, model, jax.device_get(init), settings, starts)
+    options = Options.checked(optimizer, tol, max_steps, starts, history, has_init=init is not None)
+    problem = pose(Given(data, weights, mask), model, init, options.tracers())
+    with problem.scope():
+        found = estimate(
+            problem.model,
+            problem.data,
+            problem.point,
+            options.limits(problem.dtype),
+            options.tracers(),
+            method=options.method,
+            starts=options.starts,
+        )
+        finer = None if problem.is_traced or found.is_accurate else problem.dataset.finer
+        result, error = _outcome.assemble(problem, found, options)
+    if finer is not None:  # rows on an accelerator, for which float32 was not enough
+        settings = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
+        return fit(finer(), model, optimizer=optimizer, init=init, throw=throw, **settings)
     if throw and error is not None:
         raise error
-    sent = send_home(dataclasses.replace(result, chart=None, point=None), home)
-    return dataclasses.replace(sent, chart=result.chart, point=result.point)
+    return result
 
 
-def _eager_fit(
-    dataset: Dataset, model: Model, init: Any, settings: Settings, starts: int
-) -> tuple[Fit, ValueError | None]:
-    status, error = failures.obstacle(dataset, model)
-    if error is not None:
-        return without_estimates(dataset, model, status), error
-    chart, start = model.start(
-        dataset.pilot(correlations=not isinstance(model, Unstructured)), init
-    )
-    problem = pose(dataset, chart, start)
-    start = problem.centred(start)
-    objective = problem.objective
-    if model.is_custom and settings.optimizer is None and settings.max_steps > 0:
-        objective, start = approach(objective, start, dataset.pilot(correlations=False), settings)
-    points = [start, *random_starts(objective, start, starts - 1)]
-    outcomes = [search(objective, point, settings) for point in points]
-    outcomes.sort(key=lambda outcome: (outcome.status != Status.CONVERGED, outcome.position.value))
-    fits = [assemble(dataset, model, problem, outcome, settings) for outcome in outcomes]
-    best = dataclasses.replace(
-        fits[0],
-        zero_variances=zero_variances(fits[0], outcomes[0].position.at_boundary),
-        maxima=distinct_maxima(fits) if starts > 1 else (),
-    )
-    if best.converged:
-        return best, None
-    # With a model of the user's, only a failure shows that a constant column is the obstacle.
-    if (
-        best.status != Status.OUT_OF_STEPS
-        and np.isfinite(best.gradient_norm)
-        and (error := failures.constant_column(dataset, model))
-    ):
-        return dataclasses.replace(best, status=Status.NO_MAXIMUM), error
-    return best, failures.loop_error(best)
+@python_or_program
+def estimate(
+    model: Bound,
+    data: Data,
+    init: PyTree,
+    limits: Limits,
+    tracers: PyTree,
+    *,
+    method: Method,
+    starts: int | None,
+) -> _outcome.Found:
+    """The best maximum that the starts lead to, as a differentiable function of model and data.
 
+    Python runs this, unless any argument is traced, as the `tracers` in an optimizer are.
+    """
+    live, (model, data, init, limits) = (model, data), constant((model, data, init, limits))
+    xp, blocked = namespace(model.marginals), obstacle(model, data)
+    if not is_traced(blocked) and blocked:
+        return _outcome.Found(blocked)
+    limits = limits._replace(
+        max_steps=xp.where(blocked, 0, limits.max_steps)
+    )  # or it holds up a batch
+    may_climb = (limits.max_steps > 0) & (method.optimizer is None)
+    first = cast(model.start(data, init, may_climb), data.values.dtype)
+    most = starts or model.most_starts(data)
 
-def _check_arguments(model: Any, optimizer: Any, tol: Any, max_steps: Any, starts: Any) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a Model, such as mvn.models.diagonal(), not {model!r}")
-    if optimizer is not None and not hasattr(optimizer, "update"):
-        raise TypeError(
-            f"optimizer must be an optax transformation, such as optax.lbfgs(), not {optimizer!r}"
+    def from_start(index: Any) -> Solution:
+        def another(first: PyTree) -> PyTree:
+            noise = functools.partial(_noise, index, most)
+            return cast(model.other_start(first, data, noise), data.values.dtype)
+
+        return solve(
+            model,
+            data,
+            control.when(index > 0, another, first) if most > 1 else first,
+            limits,
+            method,
         )
-    if tol is not None and not is_traced(tol) and not 0 <= tol < math.inf:
-        raise ValueError(f"tol must be a finite number that is not negative, not {tol}")
-    for name, value, least in [("max_steps", max_steps, 0), ("starts", starts, 1)]:
-        whole = isinstance(value, int | np.integer)
-        if value is not None and not is_traced(value) and not (whole and value >= least):
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+    def wanted(index: Any, latest: Solution, earliest: Solution) -> Any:
+        """If in doubt a few starts, and all that are cheap once two of them disagree."""
+        if starts:
+            return starts
+        doubt = control.when(
+            index == 0, lambda _: model.may_have_better_maxima(data, latest), np.False_
+        )
+        same = (
+            abs(latest.progress.value - earliest.progress.value)
+            < _SAME_VALUE + latest.progress.noise
+        )
+        return xp.where(
+            same & latest.converged,
+            xp.where(doubt, _FEW_STARTS, 1),
+            xp.where(index > 0, most, _FEW_STARTS * doubt),
+        )
+
+    solutions, count = control.collect(from_start, wanted, most)
+    best = control.pick(solutions, _best(solutions))
+    status = xp.where(blocked, blocked, best.progress.status)
+    params, value = best.progress.params, best.progress.value
+    if is_traced(live):
+        params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
+    return _outcome.Found(
+        status, best, params, -value * live[1].n, live[0].estimates(params), solutions, count
+    )
+
+
+def _best(solutions: Solution) -> Any:
+    """The first of the highest maxima or, if there is none, the first start."""
+    xp = namespace(solutions)
+    values = xp.where(solutions.converged, solutions.progress.value, np.inf)
+    return xp.argmax(values <= values.min() + _SAME_VALUE)
+
+
+def _noise(index: Any, most: int, size: int) -> Any:
+    """Standard normals for this start, the same on every call."""
+    if not is_traced(index):
+        return np.random.default_rng([size, index]).standard_normal(size)
+    return namespace(index).asarray(np.stack([_noise(each, most, size) for each in range(most)]))[
+        index
+    ]

@@ -5,85 +5,161 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._core.gaussian import Gaussian
-from mvn_jax._data.arrays import as_table, column_label, is_frame, like
-from mvn_jax._data.patterns import count_by_row
-from mvn_jax._data.placement import to_host
-from mvn_jax._data.sources import is_path
-from mvn_jax._kernels.linalg import invert_lower, row_norms, times_transpose
+from mvn_jax._arrays import labels
+from mvn_jax._arrays.numbers import Numbers, as_frame
+from mvn_jax._arrays.wording import column_label
+from mvn_jax._data import placement
+from mvn_jax._data.sources import as_table, is_path
+from mvn_jax._gaussian import Gaussian, draw, residuals, scoped
+from mvn_jax._io.table import Table
+from mvn_jax._kernels.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._kernels.programs import in_place
 from mvn_jax._results import Fit
+from mvn_jax._status import Status
+from mvn_jax._types import Array, Names
+from mvn_jax.covariance import Structure
 
-_BLOCK_VALUES = 2**20
 
-
+@plain_rules
 def impute(
     data: Any, fit: Fit | Gaussian, *, return_sd: bool = False, key: jax.Array | None = None
 ) -> Any:
     """`data` with each gap filled by its conditional mean or, given a JAX `key`, a random draw.
 
     A frame keeps its labels and the columns that the fit does not have. With `return_sd`, also
-    returns the conditional standard deviations, which are zero in observed cells.
+    returns the conditional standard deviations, which are zero in observed cells. The parameters
+    are held fixed, so for multiple imputation give each draw a fit of its own.
 
     >>> impute([[2.0, np.nan]], Gaussian([0, 0], [[1, 0.5], [0.5, 1]])).round(9).tolist()
     [[2.0, 1.0]]
     """
-    if is_path(data):
+    if is_path(data) or isinstance(data, Table):
         raise TypeError(
             "impute takes an array or a frame; for a file, run mvn-jax impute FILE -o OUT"
         )
-    if isinstance(fit, Fit) and not fit.converged:
-        raise ValueError(f"the fit did not converge: {fit.status}")
-    if is_frame(data) and len(set(data.columns)) < len(data.columns):
-        raise ValueError("the frame has two columns of the same name; rename one")
-    fitted = data
-    if is_frame(data) and (names := getattr(fit, "columns", None)) is not None:
-        if absent := [name for name in names if name not in data.columns]:
-            raise ValueError(f"the data lack the columns {absent} of the fit")
-        fitted = data[list(names)]
-    values, columns = as_table(fitted)
-    values, mean, scale_tril = to_host((np.asarray(values, np.float64), fit.mean, fit.scale_tril))
-    if values.shape[1] != len(scale_tril) or mean.shape not in [values.shape, values.shape[1:]]:
+    if isinstance(fit, Fit) and not is_traced(fit) and not fit.converged:
+        raise ValueError(f"the fit did not converge: {Status(int(fit.status))}")
+    gaussian = fit.gaussian if isinstance(fit, Fit) else fit
+    table = _columns_of(data, gaussian.columns, "columns")
+    labels.check_same_rows(fit=gaussian.index and gaussian.index.labels, data=table.index)
+    values, (n, d) = table.values, table.values.shape
+    if gaussian.width != d or gaussian.batch_shape not in [(), (n,)]:
         raise ValueError(
-            f"the data have shape {values.shape}, but the fit's mean has shape {mean.shape}"
-        )
-    for row, column in np.argwhere(np.isinf(values))[:1]:
-        raise ValueError(
-            f"the value at row index {row}, column {column_label(columns, column)}, is infinite"
+            f"the data have shape {(n, d)}, but the fit's mean has shape {gaussian.mean.shape}"
         )
 
-    if key is not None and not isinstance(key, jax.Array):
-        raise TypeError("key must be a JAX random key, such as jax.random.key(0)")
-    random = None if key is None else np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    spread = _fill(values, mean, scale_tril, random, return_sd)
-    filled = like(data, values, columns)
-    return (filled, like(fitted, spread, columns)) if return_sd else filled
+    traced = is_traced((values, fit, key)) or (is_staging() and isinstance(values, jax.Array))
+    home = placement.Home.of(values) if isinstance(values, jax.Array) and not traced else None
+    if not traced and (home is None or placement.is_in_host_memory(values)):
+        values, gaussian = placement.to_host((np.asarray(values, np.float64), gaussian))
+        for row, column in np.argwhere(np.isinf(values))[:1]:
+            raise ValueError(
+                f"the value at row index {row}, column {column_label(table.columns, column)}, is infinite"
+            )
+    mean = gaussian.mean + _effect_of_covariates(data, fit, values)
+    dtype = (
+        placement.float_type(values)
+        if isinstance(table.values, jax.Array) or traced
+        else np.float64
+    )
+
+    def conditional(values: Array, mean: Array, covariance: Structure) -> tuple[Array, Array]:
+        noise = None if key is None else draw(covariance, key, (n,), dtype)
+        return _filled(values, residuals(values, mean), mean, covariance, noise)
+
+    results = scoped(conditional, values, mean, gaussian.structure, traced=key)
+    if home is not None:
+        results = placement.send_home(
+            results, home._replace(sharding=home.sharding and table.values.sharding)
+        )
+    filled, spread = results
+    if not return_sd:
+        return _like(data, filled, table, whole=True)
+    return _like(data, filled, table, whole=True), _like(data, spread, table, whole=False)
 
 
-def _fill(
-    values: np.ndarray,
-    mean: np.ndarray,
-    scale_tril: np.ndarray,
-    random: np.random.Generator | None,
-    with_spread: bool,
-) -> np.ndarray:
-    """Fill `values` in place. With K = S^-1, the gaps M are N(m_M - K_MM^-1 (K r)_M, K_MM^-1)."""
-    d, units = len(scale_tril), row_norms(scale_tril)
-    precision = times_transpose(invert_lower(scale_tril / units[:, None]).T)
-    gaps, means = np.isnan(values), np.broadcast_to(mean, values.shape)
-    counts = count_by_row(gaps)
-    spread = np.zeros(values.shape)
-    for count in (np.flatnonzero(np.bincount(counts)[1:]) + 1).tolist():
-        members = np.flatnonzero(counts == count)
-        blocks = min(len(members), 1 + len(members) * (count**2 + d) // _BLOCK_VALUES)
-        for rows in np.array_split(members, blocks):
-            missing = (np.flatnonzero(gaps[rows]) % d).reshape(-1, count)
-            residual = np.where(gaps[rows], 0, (values[rows] - means[rows]) / units)
-            pull = -np.take_along_axis(residual @ precision, missing, axis=1)[..., None]
-            block = precision[missing[:, :, None], missing[:, None, :]]
-            if random is not None:  # K_MM^-1 chol(K_MM) noise has the covariance K_MM^-1
-                pull += np.linalg.cholesky(block) @ random.standard_normal(pull.shape)
-            cells = (rows[:, None], missing)
-            values[cells] = means[cells] + units[missing] * np.linalg.solve(block, pull)[..., 0]
-            if with_spread:
-                spread[cells] = units[missing] * np.sqrt(np.linalg.inv(block).diagonal(0, 1, 2))
-    return spread
+@in_place
+def _filled(
+    values: Array, residuals: Array, mean: Array, covariance: Structure, noise: Array | None
+) -> tuple[Array, Array]:
+    """A draw is a free one, plus the regression on how far that is from the observed cells."""
+    xp = namespace(values, residuals, covariance, noise)
+    observed = ~xp.isnan(values)
+    if noise is not None:
+        mean, residuals = mean + noise, residuals - noise
+    expected, variances = covariance.conditional(xp.where(observed, residuals, 0), observed)
+    spread = xp.sqrt(xp.where(observed, 1, xp.maximum(variances, 0)))
+    return xp.where(observed, values, mean + expected), xp.where(observed, 0, spread)
+
+
+def _effect_of_covariates(data: Any, fit: Fit | Gaussian, values: Array) -> Any:
+    """What a row's own covariates add to the mean, beyond that of the average ones."""
+    mean = getattr(getattr(fit, "_model", None), "mean", None)
+    design, effect = getattr(mean, "design", None), 0.0
+    if isinstance(fit, Fit) and fit._slopes is not None:
+        assert mean is not None
+        design = _columns_of(data, mean.names, "covariates", required=True).values
+        slopes, centre = (
+            (fit._slopes, mean.centre)
+            if is_traced(fit)
+            else placement.to_host((fit._slopes, mean.centre))
+        )
+        effect = (design - centre) @ slopes
+    if design is not None and not is_traced((design, values)):
+        unknown = ~np.isfinite(design).all(axis=-1).reshape(len(values), -1) & np.isnan(values)
+        for row, _ in np.argwhere(unknown)[:1]:
+            raise ValueError(
+                f"a gap in row index {row} cannot be filled, as its covariates are missing"
+            )
+    return effect
+
+
+def _columns_of(data: Any, names: Names, what: str, required: bool = False) -> Numbers:
+    """Those columns of a frame, or all of anything else."""
+    frame = as_frame(data)
+    if frame is None or names is None:
+        if required:
+            raise ValueError(
+                f"the fit has the {what} {list(names or ())}, so the data must be a frame"
+            )
+        return as_table(data)
+    there = tuple(frame.columns)
+    if not hasattr(data, "columns") and (len(names) > 1 or not getattr(data, "name", None)):
+        return as_table(data)  # a series without a name is the one column
+    if absent := [name for name in names if name not in set(there)]:
+        if required or not labels.only_numbered(there, names):
+            raise ValueError(f"the data lack the {what} {absent} of the fit")
+        return as_table(data)
+    return as_table(frame[:, [there.index(name) for name in names]].to_native())
+
+
+def _like(data: Any, values: Array, table: Numbers, whole: bool) -> Any:
+    """`values` in place of the columns of `table`, as the same kind of object as `data`."""
+    frame = as_frame(data)
+    if frame is None:
+        return values.reshape(-1) if table.values.shape[1] == 1 and np.ndim(data) == 1 else values
+    if is_traced(values):
+        return values
+    import narwhals as nw
+
+    names = table.columns or tuple(frame.columns)
+    changed = np.flatnonzero((table.values != values).any(axis=0))  # the others keep their dtype
+    if not whole:
+        frame, changed = (
+            frame[:, [frame.columns.index(name) for name in names]],
+            np.arange(len(names)),
+        )
+    if table.index is None:
+        backend = nw.get_native_namespace(frame)
+        frame = frame.with_columns(
+            nw.new_series(names[j], values[:, j], backend=backend) for j in changed
+        )
+    else:  # pandas, whose labels need not be text
+        native = frame.to_native().copy()
+        for j in changed:
+            native[names[j]] = values[:, j]
+        frame = nw.from_native(native)
+    if hasattr(data, "columns"):
+        return frame.to_native()
+    series = frame.get_column(names[0]).to_native()
+    return series if table.index is None else series.rename(data.name)

@@ -9,10 +9,13 @@ last two terms, in whatever way its structure makes cheapest.
 """
 
 import math
-from typing import Protocol
+from dataclasses import field
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._types import Array, Scalar, pytree, static
 
@@ -34,26 +37,40 @@ class Evaluable(Protocol):
     def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
         """The weighted sum of the rows' log-densities, a block of rows at a time."""
 
+    def pooled_total(self, residuals: "Pooled") -> Array | None:
+        """The same from a few products with the rows, or None if that would gain nothing."""
+
 
 @pytree
 class Data:
-    """What was seen, as m weighted rows. Their means are `design @ coefficients`.
+    """What was seen, as m weighted rows. They are centred, and hold zeros in their gaps."""
 
-    The first column of the design is that of the intercept, and any others are covariates.
-    """
-
+    n: Scalar  # the total weight of the observations
     values: Table
-    design: Float[Array, "#m q"]
     weights: Float[Array, " m"]
     mask: Mask | None = None
+    design: Float[Array, "m *d p"] | None = None  # the covariates of each row, or of each cell
+    sums: Float[Array, "2 d"] | None = field(default=None, kw_only=True)  # see `Pooled`
 
-    @property
-    def n(self) -> Scalar:
-        """The total weight of the rows that these stand for."""
-        return (self.weights * self.design[:, 0]).sum()
+    is_reduced: ClassVar[bool] = False
 
     def log_likelihood(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+        """`mean` has one row, which all share, or one for each."""
+        may_pool = self.sums is not None and len(mean) == 1
+        pooled = covariance.pooled_total(Pooled(self, mean)) if may_pool else None
+        return self.row_by_row(mean, covariance) if pooled is None else pooled
+
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
         raise NotImplementedError
+
+    @property
+    def ones(self) -> Float[Array, "#m 1"]:
+        """The design of a mean that all rows share."""
+        return np.ones((1, 1), self.values.dtype)
+
+    def in_order(self, per_observation: Array) -> Array:
+        """The entries that belong to these rows, from one for each observation."""
+        return per_observation
 
 
 @pytree
@@ -61,12 +78,19 @@ class Moments(Data):
     """Complete rows, of which the likelihood sees only the mean and the covariance.
 
     The first row here is their mean, and the others are the columns of a root of their covariance.
-    Those are deviations already, so their entry for the intercept is zero. All have the weight n.
+    Those are deviations from the mean already. Each has the weight n.
     """
 
-    def log_likelihood(self, mean: Float[Array, "m d"], covariance: Evaluable) -> Array:
+    is_reduced = True
+
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+        mean = self.ones * mean if len(mean) == 1 else mean
         log_det, distances = covariance.terms(self.values - mean)
-        return self.n * log_density(mean.shape[-1], log_det, distances.sum())
+        return self.n * log_density(self.values.shape[1], log_det, distances.sum())
+
+    @property
+    def ones(self) -> Float[Array, "m 1"]:
+        return np.eye(len(self.values), 1, dtype=self.values.dtype)
 
 
 @pytree
@@ -78,10 +102,41 @@ class Rows(Data):
     """
 
     origins: Int[Array, " m"] | None = None  # the place of each row before sorting
-    used: Scalar | None = None  # the number before padding
+    used: Scalar | None = None  # their number before padding
     widths: tuple[int, ...] | None = static(default=None)  # the numbers of gaps to compile for
 
-    def log_likelihood(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
         mean = mean[0] if len(mean) == 1 else mean
         residuals = Residuals(self.values, mean, None, self.weights, self.mask, self.used)
         return covariance.total(residuals, self.widths)
+
+    def in_order(self, per_observation: Array) -> Array:
+        if self.origins is None:
+            return per_observation
+        return namespace(per_observation, self.origins).asarray(per_observation)[self.origins]
+
+
+class Pooled(NamedTuple):
+    """The residuals of complete rows about one mean, never formed.
+
+    `data.sums` has each column's weighted sum of values and of squares, which no step changes.
+    """
+
+    data: Any
+    mean: Float[Array, "1 d"]
+
+    def squares(self) -> Float[Array, " d"]:
+        (first, second), mean = self.data.sums, self.mean[0]
+        return second - mean * (2 * first - self.data.n * mean)
+
+    def scatter(self) -> Float[Array, "d d"]:
+        """The sum of r r^T, up to an antisymmetric part. A loop computes the product once."""
+        values, shift = self.data.values, self.data.sums[0] - self.data.n * self.mean / 2
+        return values.T @ (self.data.weights[:, None] * values) - 2 * shift.T * self.mean
+
+    def times(self, matrix: Float[Array, "d k"]) -> Float[Array, "m k"]:
+        return self.data.values @ matrix - self.data.ones * (self.mean @ matrix)
+
+    def columns(self, places: Int[Array, " k"]) -> Float[Array, "m k"]:
+        xp = namespace(self, places)
+        return xp.take(self.data.values, places, 1) - self.data.ones * xp.take(self.mean, places, 1)

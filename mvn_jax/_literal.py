@@ -1,77 +1,189 @@
-"""The independent run: plain autodiff of the literal formula, on the rows themselves.
+"""The literal formula on the rows themselves, to check the fast path against.
 
-It shares only the loop with `fit`: no summary, no blocked kernel, no custom derivative and no
-natural gradient.
+It has no summary, no blocked kernel, no custom derivative and no natural gradient. The independent
+run shares only the loop with `fit`, and the literal gradient not even that.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+import scipy.linalg
 from jax.scipy.linalg import solve_triangular
 
 from mvn_jax import reference
-from mvn_jax._core.charts import CholeskyChart
-from mvn_jax._core.gaussian import Point, separation
-from mvn_jax._core.loop import History
-from mvn_jax._core.objective import Objective
-from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.moments import summarize_array
-from mvn_jax._data.sources import weights_of
-from mvn_jax._fitting.search import DEFAULT_MAX_STEPS, Settings, run
+from mvn_jax._cholesky import separation
+from mvn_jax._data import hosts
+from mvn_jax._data.chunks import Chunk, Piece
+from mvn_jax._data.patterns import pattern_keys
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.programs import program
+from mvn_jax._likelihood import Data
+from mvn_jax._options import Options
+from mvn_jax._problem import Problem
 from mvn_jax._results import LiteralRun
+from mvn_jax._solve.local import Flat, Local
+from mvn_jax._solve.loop import History, begin, climb
+from mvn_jax._solve.optimizers import quasi_newton
+from mvn_jax._solve.reuse import Optimizer
 from mvn_jax._status import Status
-from mvn_jax._types import Array
+from mvn_jax._types import Array, Matrix, pytree
+from mvn_jax.models._base import Bound
+from mvn_jax.models._built_in import Step
 
-SAMPLE_VALUES = 200_000
+_VALUES_AT_A_TIME = 2**18  # in the matrices of rows with gaps
 
 
-class LiteralRows(NamedTuple):
-    rows: Array
-    weights: Array
-
-    @property
-    def n(self) -> Array:
-        return self.weights.sum()
-
-    def log_likelihood(self, mean: Array, scale_tril: Array) -> Array:
+@pytree
+class LiteralRows(Data):
+    def row_by_row(self, mean: Array, covariance: Any) -> Array:
         # The literal formula inverts the covariance, which loses all digits at a high condition
         # number. So change variables first, to a fixed frame in which the iterate is N(0, I).
-        origin, frame = jax.lax.stop_gradient((mean, scale_tril))
+        scale_tril = covariance.scale_tril()
+        origin, frame = jax.lax.stop_gradient((mean[0], scale_tril))
         rows, mean, root = (
             solve_triangular(frame, part, lower=True)
-            for part in ((self.rows - origin).T, mean - origin, scale_tril)
+            for part in ((self.values - origin).T, mean[0] - origin, scale_tril)
         )
         in_frame = reference.log_likelihood(rows.T, mean, root @ root.T, self.weights)
         return in_frame - self.n * jnp.log(jnp.diag(frame)).sum()
 
 
-def literal_run(
-    dataset: Dataset,
-    optimizer: optax.GradientTransformation | None = None,
-    max_steps: int | None = None,
-) -> LiteralRun | None:
+def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
     """Climb on the sample of a complete dataset; None without a sample that has a maximum."""
-    if dataset.sample is None or dataset.summary is None:
+    sample, data, anchor = problem.dataset.sample, problem.data, problem.model.marginals.anchor
+    if sample is None:
         return None
-    rows, weights = dataset.sample.values, weights_of(dataset.sample)
-    subsampled = len(rows) < dataset.used_rows
-    target = summarize_array(rows, dataset.sample.weights) if subsampled else dataset.summary
-    if target is None or target.obstacle():
-        return None
+    rows, weights = sample.values - anchor, sample.counts
+    subsampled = len(rows) < problem.dataset.counts.rows_used
+    target = data.values[0], data.values[1:].T
+    if subsampled:
+        own = sample.summarized()
+        if own is None or rounding.rank_obstacle(
+            own.mean, own.root, own.rows - 1, own.epsilon, linalg.row_norms(own.root)
+        ):
+            return None
+        target = own.mean - anchor, own.root
 
     centre = np.average(rows, axis=0, weights=weights)
-    spread = np.sqrt(np.average((rows - centre) ** 2, axis=0, weights=weights))
-    objective = Objective(LiteralRows(rows - centre, weights), CholeskyChart())
-    start = Point(np.zeros_like(centre), np.diag(2 * spread))
-    settings = Settings(
-        optimizer or optax.lbfgs(), max_steps=max_steps or DEFAULT_MAX_STEPS, history=True
+    start = Step(
+        centre, np.diag(2 * np.sqrt(np.average((rows - centre) ** 2, axis=0, weights=weights)))
     )
-    outcome = jax.device_get(run(objective, start, settings))
-    distance, _ = separation(outcome.position.point, Point(target.mean - centre, target.root))
-    history = History(*(log[: outcome.steps + 1] for log in outcome.history))
+    spare = -len(rows) % max(
+        16, 1 << len(rows).bit_length() >> 2
+    )  # so that a similar n compiles nothing
+    literal = LiteralRows(
+        weights.sum(), np.pad(rows, [(0, spare), (0, 0)], "edge"), np.pad(weights, (0, spare))
+    )
+    local, method = problem.model.local(start, literal), options.method
+    optimizer = (
+        method.optimizer.settled(local, literal)
+        if method.optimizer
+        else Optimizer.ours(quasi_newton)
+    )
+    progress = begin(start, optimizer, local, method.history_length)
+    end = climb(local, literal, progress, options.limits(np.float64), optimizer=optimizer)
+    history = History(*(log[: end.steps + 1] for log in end.history))
+    distance = float(separation(*end.params, *target)[0])
     return LiteralRun(
-        Status(int(outcome.status)), int(outcome.steps), len(rows), subsampled, distance, history
+        Status(int(end.status)), int(end.steps), len(rows), subsampled, distance, history
     )
+
+
+@dataclasses.dataclass
+class LiteralGradient:
+    """The textbook gradient at an estimate, added up in NumPy over chunks of rows.
+
+    With r the residual of a row's observed entries, and S their covariance, it is S^-1 r in the
+    mean and (S^-1 r r^T S^-1 - S^-1) / 2 in S. The sums are kept whitened by the estimate.
+    """
+
+    mean: Any  # (d,), or (n, d)
+    scale_tril: Any
+    slopes: Any  # (p, d) on named covariates, about their `centre`
+    centre: Any
+    rows: int = 0
+    is_whole: bool = True
+
+    def __post_init__(self) -> None:
+        self.in_mean, self.in_slopes = np.zeros(self.mean.shape), np.zeros(self.slopes.shape)
+        self.in_cov = np.zeros(self.scale_tril.shape)
+
+    def add(self, piece: Piece) -> None:
+        d, end = len(self.scale_tril), self.rows + len(getattr(piece, "values", ()))
+        fits = self.mean.ndim == 1 or end <= len(self.mean)
+        self.is_whole &= isinstance(piece, Chunk) and piece.values.shape[1] >= d and fits
+        for chunk in piece.split() if self.is_whole and isinstance(piece, Chunk) else ():
+            own = slice(self.rows, self.rows + len(chunk.values)) if self.mean.ndim == 2 else ...
+            self.rows += len(chunk.values)
+            covariates = np.nan_to_num(
+                chunk.values[:, : len(self.slopes)] - self.centre, posinf=0, neginf=0
+            )
+            residuals = chunk.values[:, -d:] - self.mean[own] - covariates @ self.slopes
+            residuals[chunk.counts == 0] = np.nan
+            scores = chunk.counts[:, None] * self._whitened(residuals, chunk.counts)
+            self.in_mean[own] += scores if self.mean.ndim == 2 else scores.sum(axis=0)
+            self.in_slopes += covariates.T @ scores
+
+    def norm(self, problem: Problem, local: Local) -> float | None:
+        """Its largest entry per row in local coordinates; None if some rows could not be read."""
+        pieces = problem.dataset.pieces
+        for piece in pieces() if pieces and not self.rows else ():
+            self.add(piece)
+        seen = self.is_whole and (self.rows > 0 or pieces is not None)
+        sums = {"mean": self.in_mean, "slopes": self.in_slopes, "cov": self.in_cov}
+        if problem.dataset.is_shared:
+            shares = hosts.exchange(seen, **sums)
+            seen = all(whole for whole, _ in shares) and self.mean.ndim == 1
+            sums = {name: sum(arrays[name] for _, arrays in shares) for name in sums}
+        if not seen:
+            return None
+        gradient = _in_local_coordinates(problem.model, local, self.scale_tril, sums)
+        return float(np.abs(gradient).max() / problem.dataset.n)
+
+    def _whitened(self, residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """L^T S^-1 r for each row. The gradient in S goes to its sum."""
+        (n, d), root, missing = residuals.shape, self.scale_tril, np.isnan(residuals)
+        complete = ~missing.any(axis=1)
+        z = np.zeros((n, d))
+        z[complete] = scipy.linalg.solve_triangular(
+            root, residuals[complete].T, lower=True, check_finite=False
+        ).T
+        self.in_cov -= weights[complete].sum() * np.eye(d)
+
+        spread = linalg.row_norms(root)
+        root, others = root / spread[:, None], np.flatnonzero(~complete)
+        others = others[np.argsort(pattern_keys(missing[others]))]
+        for rows in np.array_split(others, 1 + len(others) * d * d // _VALUES_AT_A_TIME):
+            _, first, pattern = np.unique(
+                pattern_keys(missing[rows]), return_index=True, return_inverse=True
+            )
+            seen = ~missing[rows[first]]
+            both = seen[:, :, None] & seen[:, None, :]
+            inverses = both * np.linalg.inv(np.where(both, root @ root.T, np.eye(d)))
+            standardized = np.nan_to_num(residuals[rows]) / spread
+            z[rows] = np.einsum("nij,nj->ni", inverses[pattern], standardized) @ root
+            totals = np.bincount(pattern, weights[rows], len(first))
+            self.in_cov -= root.T @ np.tensordot(totals, inverses, 1) @ root
+        self.in_cov += z.T @ (weights[:, None] * z)
+        return z
+
+
+@program
+def _in_local_coordinates(
+    model: Bound, local: Local, frame: Matrix, sums: dict[str, Array]
+) -> Flat:
+    """The chain rule, from the mean and the covariance that the user is given to a step."""
+
+    def whitened(rows: Array) -> Array:
+        return solve_triangular(frame, rows.T, lower=True).T
+
+    def linear(step: Flat) -> Array:
+        _, mean, covariance, slopes = model.estimates(local.moved(step).params)
+        root = whitened(covariance.scale_tril().T)
+        total = (whitened(mean()) * sums["mean"]).sum() + (root.T @ root * sums["cov"]).sum() / 2
+        return total if slopes is None else total + (whitened(slopes) * sums["slopes"]).sum()
+
+    return jax.grad(linear)(local.here())

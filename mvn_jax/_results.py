@@ -1,95 +1,189 @@
 """What `fit` and `verify` return."""
 
-import dataclasses
-import enum
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import Float
 
-from mvn_jax._core.gaussian import correlation
-from mvn_jax._core.loop import History
+from mvn_jax._arrays.labels import Index
 from mvn_jax._display import tables
-from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._gaussian import Gaussian
+from mvn_jax._kernels.modes import is_traced, namespace, plain_rules
+from mvn_jax._solve.loop import History
 from mvn_jax._status import Status
-from mvn_jax._types import Array, PyTree
+from mvn_jax._types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
+from mvn_jax.covariance import Structure
 
 
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+class Comparison(NamedTuple):
+    """A likelihood-ratio test."""
+
+    statistic: float
+    df: int
+    p_value: float
+
+    @classmethod
+    def of(cls, gain: float, df: int) -> "Comparison":
+        from scipy.special import chdtrc
+
+        statistic = max(2 * float(gain), 0.0)
+        return cls(statistic, int(df), float(chdtrc(df, statistic)))
+
+    def __str__(self) -> str:
+        return f"chi-square {self.statistic:.3f} on {self.df} degrees of freedom, p = {self.p_value:.3g}"
 
 
 class Maximum(NamedTuple):
-    """One of the distinct maxima that several starts reached."""
+    """One of the distinct maxima that several starts reached, and how many of them did."""
 
-    log_likelihood: Array
-    mean: Array
-    cov: Array
+    log_likelihood: Scalar
+    gaussian: Gaussian
     starts: int
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit:
-    """The estimates, and how the search for them ended. A pytree; docs/api.md lists its fields."""
-
-    mean: Array
-    cov: Array
-    scale_tril: Array
-    params: PyTree
-    log_likelihood: Array
-    n: Array
-    steps: Array
-    status: Any  # a Status, or an array of their codes under jit and vmap
-    gradient_norm: Array
-    tolerance: Array
-    history: History | None
-    # Where the fit is in the model's own coordinates, for `verify` and `standard_errors`.
-    chart: PyTree
-    point: PyTree
-    column_means: Array  # of the observed cells: `compare` recognizes the data by them
-    rows_used: Array
-    empty_rows: Array = 0
-    missing_cells: Array = 0
-    patterns: Array = 1
-    maxima: tuple[Maximum, ...] = ()
-    n_parameters: int = _static(0)
-    model: str = _static("unstructured")
-    columns: tuple[Any, ...] | None = _static(None)
-    zero_variances: tuple[str, ...] = _static(())
+    @property
+    def mean(self) -> Array:
+        return self.gaussian.mean
 
     @property
-    def converged(self) -> Array:
+    def cov(self) -> Array:
+        return self.gaussian.cov
+
+
+def _on_demand(method: Callable[["Fit"], Any]) -> Any:
+    """A property that is kept once formed, unless it is traced."""
+
+    @functools.wraps(method)
+    def get(fit: "Fit") -> Any:
+        kept = vars(fit).setdefault("_kept", {})
+        value = kept[method.__name__] if method.__name__ in kept else plain_rules(method)(fit)
+        if not is_traced(value):
+            kept[method.__name__] = value
+        return value
+
+    return property(get)
+
+
+@pytree
+class Fit:
+    """The estimates, and how the search for them ended. A pytree; `print` gives a table.
+
+    The estimates are `mean`, `cov`, `sd`, `corr` and `scale_tril`; the distribution `gaussian`;
+    and `params`, the model's own. `columns` are the names, or None. Dense matrices, and a mean for
+    each row of a `Linear` model, are formed on demand.
+
+    `log_likelihood`, `aic` and `bic` have all constants. `n_parameters` counts those that the data
+    identify. `test` is the likelihood-ratio test against no structure, or None where that fit has
+    no closed form. `zero_variances` names what ran to a boundary (a Heywood case).
+
+    `n` is the total weight. `rows_used`, `empty_rows`, `missing_cells` and `patterns` are counts
+    that ignore the weights; `patterns` is None for traced gaps.
+
+    `converged`, `status`, `steps`, `gradient_norm` and `tolerance` tell how it ended. Under `jit`
+    and `vmap`, `status` holds the codes of `Status`, and the estimates of a failed fit are NaN.
+    `history` has the `log_likelihood` and the `gradient_norm` of each step, if it was asked for.
+    After several starts of an eager call, `maxima` has the distinct ones, best first.
+    """
+
+    params: PyTree
+    log_likelihood: Scalar
+    n_parameters: Scalar
+    status: Any
+    steps: Scalar
+    gradient_norm: Scalar
+    tolerance: Scalar
+    history: History | None
+    n: Scalar
+    rows_used: Scalar
+    empty_rows: Scalar
+    missing_cells: Scalar
+    patterns: Scalar | None
+    maxima: tuple[Maximum, ...]
+
+    _mean: Callable[[], Array]
+    _covariance: Structure
+    _slopes: Array | None  # on named covariates
+    _boundary: Array
+    _saturated: Any
+    _fingerprint: Array  # `compare` knows the data by it
+    # For `verify` and `standard_errors`: the model as it was fitted, and its own parameters.
+    _model: Any
+    _point: PyTree
+
+    model: str = static()
+    columns: Names = static()
+    index: Index | None = static()  # of the rows, if each has a mean of its own
+
+    @_on_demand
+    def gaussian(self) -> Gaussian:
+        return Gaussian.of(self._mean(), self._covariance, self.columns, self.index)
+
+    @property
+    def mean(self) -> Float[Array, "*n d"]:
+        return self.gaussian.mean
+
+    @_on_demand
+    def cov(self) -> Matrix:
+        return self._centred().cov
+
+    @_on_demand
+    def scale_tril(self) -> Matrix:
+        return self._centred().scale_tril
+
+    @_on_demand
+    def sd(self) -> Vector:
+        return self._centred().sd
+
+    @_on_demand
+    def corr(self) -> Matrix:
+        return self.cov / self.sd[..., :, None] / self.sd[..., None, :]
+
+    @property
+    def width(self) -> int:
+        return self._fingerprint.shape[-2]
+
+    @property
+    def converged(self) -> Scalar:
         return self.status == Status.CONVERGED.value
 
-    @property
-    def corr(self) -> Array:
-        return correlation(self.scale_tril)
-
-    @property
-    def aic(self) -> Array:
+    @_on_demand
+    def aic(self) -> Scalar:
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
+    @_on_demand
+    def bic(self) -> Scalar:
+        return self.n_parameters * namespace(self.n).log(self.n * 1.0) - 2 * self.log_likelihood
+
     @property
-    def bic(self) -> Array:
-        return self.n_parameters * namespace(self.n).log(self.n) - 2 * self.log_likelihood
+    def test(self) -> Comparison | None:
+        if self._saturated is None or not self.converged:
+            return None
+        value, count = self._saturated
+        df = int(count) - int(self.n_parameters)
+        return (
+            Comparison.of(value - self.log_likelihood, df)
+            if df > 0 and np.isfinite(value)
+            else None
+        )
+
+    @property
+    def zero_variances(self) -> tuple[str, ...]:
+        places = np.flatnonzero(self._boundary)
+        names = self._model.boundary_names(self.params, self.columns) if len(places) else []
+        return tuple(names[place] for place in places)
+
+    def text(self, by_column: Mapping[str, Any] | None = None) -> str:
+        """What `print` shows, with more values for each column if they are given."""
+        return tables.fit_text(self, by_column or {})
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status):
-            return f"Fit(model={self.model!r}, mean={self.mean!r}, status={self.status!r}, ...)"
-        return tables.fit_text(self)
+            return f"Fit(model={self.model!r}, params={self.params!r}, status={self.status!r}, ...)"
+        return self.text()
 
-
-class Verdict(enum.StrEnum):
-    GLOBAL_MAXIMUM = "global maximum"
-    LOCAL_MAXIMUM = "local maximum"
-    SADDLE = "saddle"
-    FLAT = "flat"
-    NOT_STATIONARY = "not stationary"
-
-    @property
-    def is_maximum(self) -> bool:
-        return self in (Verdict.GLOBAL_MAXIMUM, Verdict.LOCAL_MAXIMUM)
+    def _centred(self) -> Gaussian:
+        return Gaussian.of(np.zeros(self.width, np.float32), self._covariance)
 
 
 class LiteralRun(NamedTuple):
@@ -103,21 +197,48 @@ class LiteralRun(NamedTuple):
     history: History
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Report:
-    """The evidence on whether a point is a maximum; docs/api.md lists its fields."""
+class Check(NamedTuple):
+    name: str
+    passed: bool | None  # None where it could not be made
+    detail: str
 
-    verdict: Verdict
-    gradient_norm: float
-    tolerance: float
-    hessian_min: float
-    hessian_max: float
-    hessian_eigenvalues: np.ndarray | None
-    closed_form_distance: float | None
-    gap: float | None
+
+@pytree
+class Report:
+    """The evidence on whether a point is a maximum. A pytree; `print` gives a table.
+
+    `verdict` is a `Verdict`, or under `jit` and `vmap` an array of their codes. `gradient_norm` is
+    the largest entry per row in local coordinates, and `tolerance` the most that counts as zero.
+    `hessian_min` and `hessian_max` are the ends of the spectrum in the same coordinates, and
+    `hessian_eigenvalues` all of it, or None where that is too large.
+
+    Where there is a closed form, `closed_form_distance` is its largest local coordinate and `gap`
+    is n KL in nats. Otherwise they are None.
+
+    An eager call also gives `checks`, with each one's `name`, whether it `passed`, and a `detail`;
+    `literal`, the independent run; and the names of the `flat_parameters`, of the
+    `unused_parameters`, which move no observed cell, and of the `zero_variances`.
+    """
+
+    verdict: Any
+    gradient_norm: Scalar
+    tolerance: Scalar
+    hessian_min: Scalar
+    hessian_max: Scalar
+    hessian_eigenvalues: Array | None
+    closed_form_distance: Scalar | None
+    gap: Scalar | None
     literal: LiteralRun | None = None
-    flat_parameters: tuple[str, ...] = ()
-    zero_variances: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = static(default=())
+    flat_parameters: tuple[str, ...] = static(default=())
+    unused_parameters: tuple[str, ...] = static(default=())
+    zero_variances: tuple[str, ...] = static(default=())
+
+    def text(self, checks: bool = False) -> str:
+        """What `print` shows or, with `checks`, a line for each of those."""
+        return tables.checks_text(self) if checks else tables.report_text(self)
 
     def __repr__(self) -> str:
-        return tables.report_text(self)
+        if is_traced(self) or np.ndim(self.gradient_norm):
+            return f"Report(verdict={self.verdict!r}, gradient_norm={self.gradient_norm!r}, ...)"
+        return self.text()

@@ -16,14 +16,22 @@ Vector = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
 
 Class = TypeVar("Class", bound=type)
+_STATIC = {"static": True}
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A field that is part of a pytree's structure, and so of a compiled program."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, metadata=_STATIC)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: Class) -> Class:
     """Make a frozen dataclass whose fields, but for the `static` ones, are its leaves."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    # JAX takes two dataclasses with as many leaves for the same structure, and then now and again
+    # runs the program of one for the other. A static field tells them apart.
+    cls.__annotations__ = cls.__annotations__ | {"_class": str}
+    name = dataclasses.field(default=cls.__name__, kw_only=True, repr=False, metadata=_STATIC)
+    setattr(cls, "_class", name)  # noqa: B010
+    return jax.tree_util.register_dataclass(
+        dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
+    )

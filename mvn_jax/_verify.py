@@ -1,138 +1,109 @@
 """`verify`: is this point really a maximum?"""
 
-import dataclasses
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
+import optax
 
-from mvn_jax._core import curvature
-from mvn_jax._core.charts import CholeskyChart, ModelChart
-from mvn_jax._core.gaussian import Gaussian, Point, separation
-from mvn_jax._core.model import CUSTOM, Unstructured
-from mvn_jax._core.objective import Objective, Position
-from mvn_jax._core.spectrum import UNKNOWN
-from mvn_jax._core.summary import column_order
-from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.placement import host_float64, to_host
-from mvn_jax._data.prepare import prepare
-from mvn_jax._display import tables
+from mvn_jax import _checks
 from mvn_jax._fit import fit
-from mvn_jax._fitting import failures
-from mvn_jax._fitting.approach import guided
-from mvn_jax._fitting.problem import flatness, hessian_spectrum, pose
-from mvn_jax._fitting.search import locate
+from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import probes, row_norms
-from mvn_jax._kernels.modes import is_traced
-from mvn_jax._literal import SAMPLE_VALUES, literal_run
-from mvn_jax._results import Fit, LiteralRun, Report, Verdict
-from mvn_jax._status import NoMaximumError, Status
+from mvn_jax._kernels.modes import constant, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._kernels.programs import python_or_program
+from mvn_jax._likelihood import Data
+from mvn_jax._options import Options
+from mvn_jax._problem import Given, Problem, obstacle, pose_at, prepare
+from mvn_jax._results import Fit, Report
+from mvn_jax._solve.curvature import Spectrum, curvature, derivatives, flatness
+from mvn_jax._solve.local import Local
+from mvn_jax._solve.search import coordinates
+from mvn_jax._status import Verdict
+from mvn_jax._types import PyTree, Scalar
+from mvn_jax.models._base import Bound
 
 _STATIONARY = 1e-7
 _LOOSEST_OWN_TOLERANCE = 1e-5  # a converged fit is held to its own `tol`, up to this
 
 
-def verify(data: Any, at: Fit | Gaussian | None = None, *, weights: Any = None) -> Report:
+@plain_rules
+def verify(
+    data: Any,
+    at: Fit | Gaussian | None = None,
+    *,
+    weights: Any = None,
+    mask: Any = None,
+    quick: bool = False,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+) -> Report:
     """Check that `at` maximizes the likelihood of `data`. By default, fit first.
 
-    The gradient must vanish and the Hessian be negative definite. For complete data and no
-    model, the closed form and an independent L-BFGS run on the literal formula must agree too;
-    only then is the verdict "global maximum".
+    The gradient must vanish and the Hessian be negative definite, and for complete data and no
+    model the closed form must agree; only then is the verdict "global maximum".
+
+    Unless `quick`, an eager call goes on to check the library itself against the literal formula:
+    its gradient over all rows, and an independent run on them, with `optimizer` and `max_steps`.
+    A maximum that fails any of `report.checks` is "not verified".
 
     >>> str(verify([[0.0], [4.0]], Gaussian([2.5], [[4.0]])).verdict)
     'not stationary'
     """
-    dataset = prepare_for(data, at, weights, SAMPLE_VALUES)
-    at = fit(dataset) if at is None else at
-    report = examine(dataset, at).report
-    if report.verdict != Verdict.GLOBAL_MAXIMUM:
-        return report
-    with host_float64():
-        return with_literal_run(report, literal_run(dataset.on_host(np.float64)))
-
-
-def with_literal_run(report: Report, run: LiteralRun | None) -> Report:
-    """A run that converged somewhere else overturns the verdict."""
-    if run is not None and run.status == Status.CONVERGED and run.distance > 4 * report.tolerance:
-        report = dataclasses.replace(report, verdict=Verdict.NOT_STATIONARY)
-    return dataclasses.replace(report, literal=run)
-
-
-def prepare_for(data: Any, at: Any, weights: Any, sample_values: int = 0) -> Dataset:
-    if not isinstance(at, Fit | Gaussian | None):
-        raise TypeError(f"expected a Fit or a Gaussian, not {type(at).__name__}")
-    if is_traced((data, at, weights)):
-        raise TypeError("a verdict is not a JAX value: call this outside jit, vmap and grad")
-    if at is not None and at.cov.ndim != 2:
-        raise ValueError(
-            "this is a batch of fits; pick one with jax.tree.map(lambda a: a[i], fits)"
+    options = Options.checked(optimizer, None, max_steps, 1, history=True, has_init=False)
+    given = Given(data, weights, mask)
+    if at is None:
+        if not (is_staging() or is_traced(given)):
+            given = Given(prepare(data, weights=weights, mask=mask), None, None)
+        at = fit(given.data, weights=given.weights, mask=given.mask)
+    literal = None if quick else _checks.literal_gradient(at)
+    problem = pose_at(given, at, sample=not quick, tap=literal and literal.add)
+    with problem.scope():
+        report, local, spectrum = examined(problem, at)
+        if problem.is_traced:
+            return report
+        report = _checks.with_names(report, problem, at, local, spectrum)
+        return (
+            report if quick else _checks.with_checks(report, problem, at, local, literal, options)
         )
-    if isinstance(at, Fit) and at.params is None:
-        raise NoMaximumError(f"the fit has no estimates to check; its status is '{at.status}'")
-    keep_rows = at is not None and at.mean.ndim == 2
-    dataset = prepare(data, weights, keep_rows=keep_rows, sample_values=sample_values)
-    if at is not None:
-        try:
-            order = column_order(
-                dataset.columns, dataset.width, getattr(at, "columns", None), len(at.cov)
-            )
-        except ValueError as error:
-            raise ValueError(f"the data do not match the estimates: {error}") from None
-        if order is not None and isinstance(at, Fit):
-            raise ValueError(
-                f"give the data with the columns in the order of the fit: {at.columns}"
-            )
-    return dataset
 
 
-class Examination(NamedTuple):
-    report: Report
-    objective: Objective
-    position: Position
+def examined(problem: Problem, at: Fit | Gaussian) -> tuple[Report, Local, Spectrum]:
+    model, data, point = constant((problem.model, problem.data, problem.point))
+    own = 0.0
+    if isinstance(at, Fit):
+        own = (
+            at.converged * 1.01 * namespace(at.tolerance).fmin(at.tolerance, _LOOSEST_OWN_TOLERANCE)
+        )
+    stored = rounding.default_tolerance(_checks.storage_noise(problem, at), problem.dtype)
+    allowance = constant(namespace(own, stored).fmax(own, 2 * stored))
+    return examine(model, data, point, allowance if problem.is_traced else np.asarray(allowance))
 
 
-def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
-    """Everything but the independent run. It works in float64 whatever the fit did."""
-    chart = to_host(at.chart) if isinstance(at, Fit) else CholeskyChart()
-    gaussian = to_host(Point(at.mean, at.scale_tril))
-    point = to_host(at.point) if isinstance(at, Fit) and isinstance(chart, ModelChart) else gaussian
-    is_custom = isinstance(at, Fit) and at.model == CUSTOM
-    coarsest = np.float32 if dataset.home and dataset.home.dtype == np.float32 else at.cov.dtype
-    dataset = dataset.on_host(np.float64)
-    is_free = chart == CholeskyChart()
-    if is_free and (error := failures.obstacle(dataset, Unstructured())[1]) is not None:
-        raise error
+@python_or_program
+def examine(
+    model: Bound, data: Data, point: PyTree, allowance: Scalar
+) -> tuple[Report, Local, Spectrum]:
+    """`allowance` is how large a gradient the rounding of the estimates, or their `tol`, explains."""
+    xp, local = namespace(point), coordinates(model, data, point, sharp=model.is_rough(data))
+    norm = xp.abs(derivatives(local, data, local.origin())[1]).max()
+    noise = local.rounding(point).noise
+    tolerance = xp.fmax(
+        xp.fmax(_STATIONARY, allowance), 2 * rounding.default_tolerance(noise, norm.dtype)
+    )
+    zero = flatness(xp.minimum(norm, tolerance), noise)
+    spectrum = curvature(local, data, zero)
 
-    with host_float64():
-        problem = pose(dataset, chart, point)
-        objective = problem.objective
-        if is_custom:
-            objective = guided(objective, gaussian)
-        position = locate(objective, problem.centred(point))
-        norm = float(position.gradient_norm)
-        tolerance = _tolerance(at, gaussian, position, coarsest)
-        spectrum = hessian_spectrum(objective, position) if math.isfinite(norm) else UNKNOWN
-
-        distance = gap = None
-        if is_free and dataset.summary is not None:
-            distance, divergence = separation(
-                gaussian, Point(dataset.summary.mean, dataset.summary.root)
-            )
-            gap = float(dataset.summary.n) * divergence
-        flat: tuple[str, ...] = ()
-        if spectrum is UNKNOWN or not (norm <= tolerance and (distance or 0) <= 2 * tolerance):
-            verdict = Verdict.NOT_STATIONARY
-        elif spectrum.highest > flatness(position):
-            verdict = Verdict.SADDLE
-        elif spectrum.highest < -flatness(position):
-            verdict = Verdict.LOCAL_MAXIMUM if gap is None else Verdict.GLOBAL_MAXIMUM
-        else:
-            verdict = Verdict.FLAT
-            names = None if is_custom else dataset.columns
-            flat = _involved(objective, position, spectrum.direction(), names)
-
+    distance, divergence = model.separation(point, data) or (None, None)
+    stationary = (norm <= tolerance) & (obstacle(model, data) == 0) & xp.isfinite(spectrum.highest)
+    if distance is not None:
+        stationary &= distance <= 2 * tolerance
+    maximum = Verdict.LOCAL_MAXIMUM if distance is None else Verdict.GLOBAL_MAXIMUM
+    verdict = xp.select(
+        [~stationary, spectrum.highest > zero, spectrum.highest >= -zero],
+        [Verdict.NOT_STATIONARY.code, Verdict.SADDLE.code, Verdict.FLAT.code],
+        maximum.code,
+    )
+    gap = None if divergence is None else data.n * divergence
     report = Report(
         verdict,
         norm,
@@ -142,36 +113,5 @@ def examine(dataset: Dataset, at: Fit | Gaussian) -> Examination:
         spectrum.eigenvalues,
         distance,
         gap,
-        flat_parameters=flat,
-        zero_variances=getattr(at, "zero_variances", ()),
     )
-    return Examination(report, objective, position)
-
-
-def _tolerance(at: Fit | Gaussian, gaussian: Point, position: Position, dtype: Any) -> float:
-    """How large a gradient the rounding of the estimates, or the fit's own `tol`, explains."""
-    spread = row_norms(gaussian.scale_tril)
-    growth = rounding.amplification(gaussian.scale_tril, rounding.magnitudes(gaussian.mean, spread))
-    own = 0.0
-    if isinstance(at, Gaussian) and at.from_cov:
-        growth += rounding.amplification(gaussian.scale_tril, spread) ** 2
-    elif isinstance(at, Fit) and at.converged:
-        own = 1.01 * min(float(at.tolerance), _LOOSEST_OWN_TOLERANCE)
-    noise = np.fmax(position.noise, rounding.epsilon(dtype) / 2 * growth)
-    return float(max(_STATIONARY, own, 2 * rounding.default_tolerance(noise, dtype)))
-
-
-def _involved(
-    objective: Objective, position: Position, direction: np.ndarray, columns: Any
-) -> tuple[str, ...]:
-    """The parameters that move along `direction`, relative to how much any step moves them."""
-    along, anywhere = (
-        jax.device_get(curvature.spread_along(objective, position, directions)[2])
-        for directions in (direction[None], probes(len(direction)).T)
-    )
-    pairs = zip(jax.tree.leaves(along), jax.tree.leaves(anywhere), strict=True)
-    moves = np.concatenate(
-        [np.ravel((part > 1e-4 * whole) & (whole > 1e-12 * whole.max())) for part, whole in pairs]
-    )
-    names = tables.parameter_names(along, columns)
-    return tuple(names[index] for index in np.flatnonzero(moves))
+    return report, local, spectrum

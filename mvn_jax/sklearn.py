@@ -5,7 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax._data.placement import host_float64
+from mvn_jax._arrays import labels
+from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._data.chunks import Chunk
 from mvn_jax._extras import require
 from mvn_jax._kernels.linalg import invert_lower, times_transpose
 
@@ -18,10 +20,11 @@ __all__ = ["GaussianMLE"]
 
 
 class GaussianMLE(DensityMixin, BaseEstimator):
-    """The maximum-likelihood normal distribution, in which NaN means missing.
+    """The maximum-likelihood normal distribution, in which NaN or a mask means missing.
 
-    The parameters are those of `mvn_jax.fit`. Fitting sets `location_`, `covariance_`,
-    `precision_`, `n_iter_`, and `result_`, the `Fit` itself.
+    The parameters are those of `mvn_jax.fit`, and `assume_centered` holds the mean at zero. Fitting
+    sets `location_`, `covariance_`, `precision_`, `n_iter_`, and `result_`, the `Fit` itself. The
+    two matrices are formed on demand; `precision_` is None unless `store_precision`.
 
     >>> GaussianMLE().fit([[0.0], [4.0]]).mahalanobis([[6.0]]).round(9).tolist()
     [4.0]
@@ -31,39 +34,51 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         self,
         model: mvn.Model | None = None,
         *,
+        assume_centered: bool = False,
+        store_precision: bool = True,
         tol: float | None = None,
         max_steps: int | None = None,
-        starts: int = 1,
+        starts: int | None = None,
     ) -> None:
         self.model = model
+        self.assume_centered = assume_centered
+        self.store_precision = store_precision
         self.tol = tol
         self.max_steps = max_steps
         self.starts = starts
 
     def fit(self, X: Any, y: Any = None) -> Self:
         rows = self._rows(X, reset=True, ensure_min_samples=2)
-        result = mvn.fit(
-            rows, self.model, tol=self.tol, max_steps=self.max_steps, starts=self.starts
+        # What validation drops: the names, and the precision that each column was stored in.
+        names = getattr(self, "feature_names_in_", None)
+        epsilon = (
+            as_numbers(X, "X").epsilon if hasattr(X, "dtypes") or isinstance(X, np.ndarray) else 0
         )
-        self.result_, self.n_iter_ = result, result.steps
-        self.location_, self.covariance_ = result.mean, result.cov
-        self.precision_ = times_transpose(invert_lower(result.scale_tril).T)
+        epsilon = np.maximum(np.full(rows.shape[1], np.finfo(float).eps), epsilon)
+        chunk = Chunk(rows, None, epsilon, None if names is None else tuple(names))
+        model = self.model or mvn.models.unstructured()
+        model = model.centred() if self.assume_centered else model
+        result = mvn.fit(chunk, model, tol=self.tol, max_steps=self.max_steps, starts=self.starts)
+        self.result_, self.n_iter_, self.location_ = result, result.steps, result.mean
         return self
+
+    @property
+    def covariance_(self) -> np.ndarray:
+        return self.result_.cov
+
+    @property
+    def precision_(self) -> np.ndarray | None:
+        scale_tril = self.result_.scale_tril
+        return _precision(scale_tril) if self.store_precision else None
 
     def get_precision(self) -> np.ndarray:
         check_is_fitted(self)
-        return self.precision_
+        return _precision(self.result_.scale_tril)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-density of the observed entries of each row."""
-        check_is_fitted(self)
-        rows = self._rows(X, reset=False)
-        observed = ~np.isnan(rows)
-        mask = None if observed.all() else observed
-        with host_float64():
-            return np.array(
-                mvn.logpdf(rows, self.location_, scale_tril=self.result_.scale_tril, mask=mask)
-            )
+        rows, mask = self._observed(X)
+        return np.asarray(self.result_.gaussian.logpdf(rows, mask))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -71,16 +86,47 @@ class GaussianMLE(DensityMixin, BaseEstimator):
 
     def mahalanobis(self, X: Any) -> np.ndarray:
         """The squared Mahalanobis distance of the observed entries of each row."""
+        rows, mask = self._observed(X)
+        return np.asarray(self.result_.gaussian.mahalanobis(rows, mask))
+
+    def error_norm(
+        self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
+    ) -> float:
+        """The "frobenius" or "spectral" norm of `comp_cov - covariance_`.
+
+        With `scaling`, its square is divided by the number of columns.
+        """
         check_is_fitted(self)
-        # A gap filled by its conditional mean adds nothing to the distance.
-        filled = mvn.impute(self._rows(X, reset=False), self.result_)
-        z = (filled - self.location_) @ invert_lower(self.result_.scale_tril).T
-        return np.einsum("ij,ij->i", z, z)
+        if norm not in ("frobenius", "spectral"):
+            raise NotImplementedError(f"norm must be 'frobenius' or 'spectral', not {norm!r}")
+        error = _in_order(comp_cov, self.result_.columns) - self.covariance_
+        square = np.linalg.norm(error, 2 if norm == "spectral" else "fro") ** 2
+        square /= len(error) if scaling else 1
+        return float(square if squared else np.sqrt(square))
+
+    def _observed(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        check_is_fitted(self)
+        rows = self._rows(X, reset=False)
+        observed = ~np.isnan(rows)
+        return rows, None if observed.all() else observed
 
     def _rows(self, X: Any, **options: Any) -> np.ndarray:
+        if np.ma.isMaskedArray(X) or isinstance(X, list | tuple):  # validation would drop a mask
+            X = as_numbers(X, "X").values
         return validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan", **options)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+def _precision(scale_tril: Any) -> np.ndarray:
+    return np.asarray(times_transpose(invert_lower(scale_tril).T))
+
+
+def _in_order(matrix: Any, columns: Any) -> Any:
+    values, names = labels.square_matrix(matrix, "comp_cov")
+    for axis in (0, 1):
+        values = labels.in_order(values, names, columns, "comp_cov", axis)
+    return values

@@ -14,10 +14,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # for the processes that tests start
-if jax.__version_info__ < (0, 11):  # later releases reject the flag
-    # The tests mostly wait for XLA, whose older code generator takes a third less time.
-    # Set XLA_FLAGS to nothing to test with the default one.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """The commands that tests start keep their compiled programs out of the user's cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

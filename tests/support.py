@@ -1,6 +1,8 @@
 """Oracles and inputs that several test modules use."""
 
 import json
+import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,14 @@ COMPLETE = [
     "penguins", "winequality-red", "holzinger_swineford", "orthodont_wide", "marks",
     "nist_numacc4", "nist_michelso", "nist_longley",
 ]  # fmt: skip
+
+
+# Four complete rows without correlation, and eight that see one column far out: two maxima, at the
+# correlations 1/2 and -1/2, with a saddle between them (Murray, 1977).
+MURRAY = np.array(
+    [[a, b] for a in (1, -1) for b in (1, -1)]
+    + [[far, np.nan][::side] for far in (2, 2, -2, -2) for side in (1, -1)]
+)
 
 
 def shared_path(name):
@@ -86,6 +96,14 @@ def assert_close(found, wanted, tolerance):
         assert np.shape(a) == np.shape(b)
         assert np.isfinite(a).all()
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
+
+
+def largest_exchange(program):
+    """The most numbers that any collective of a compiled program carries."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    results = re.findall(rf"= (.*?) (?:{kinds})[-a-z]*\(", program.as_text())
+    shapes = [shape for result in results for shape in re.findall(r"\[([\d,]+)\]", result)]
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
 
 def python(*arguments, **options):

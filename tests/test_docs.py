@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 import mvn_jax
-from benchmarks.data import with_gaps
-from benchmarks.models import factor_rows
+from benchmarks.data import factor_rows, with_gaps
 from mvn_jax._cli import main
 from tests.support import ROOT
 

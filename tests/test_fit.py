@@ -146,11 +146,6 @@ def test_host_data_and_constants_inside_jit():
     assert_close(starts[1], BEST.cov, 1e-5)
 
 
-def test_grad_through_fit_is_a_clear_error():
-    with pytest.raises(TypeError, match="Differentiate closed_form"):
-        jax.grad(lambda x: mvn.fit(x).log_likelihood)(jnp.asarray(ROWS))
-
-
 def test_history_and_its_plot(tmp_path):
     fit = mvn.fit(ROWS, optimizer=optax.sgd(0.3), history=True)
     assert len(fit.history.log_likelihood) == fit.steps + 1
@@ -167,21 +162,6 @@ def test_history_and_its_plot(tmp_path):
 
 
 @pytest.mark.usefixtures("x64")
-def test_the_natural_gradient_in_a_loop_of_ones_own():
-    def loss(params):
-        return -mvn.log_likelihood(ROWS, params[0], scale_tril=mvn.to_scale_tril(params[1])) / len(
-            ROWS
-        )
-
-    optimizer, params = mvn.natural_gradient(), (jnp.zeros(4), jnp.ones((4, 4)))
-    for _ in range(4):
-        updates, _ = jax.jit(optimizer.update)(
-            jax.jit(jax.grad(loss))(params), optimizer.init(params), params
-        )
-        params = optax.apply_updates(params, updates)
-    assert_close((params[0], mvn.to_scale_tril(params[1])), (BEST.mean, BEST.scale_tril), 1e-10)
-
-
 @given(seed=st.integers(0, 999))
 def test_fits_follow_row_order_units_and_affine_maps(seed):
     random = np.random.default_rng(seed)

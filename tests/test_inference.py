@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, with_gaps
-from tests.support import assert_close, dataset, expected
+from tests.support import assert_close, dataset, expected, shared_path
 
 ROWS = autoregressive(200, 3, 0.6)
 
@@ -67,3 +69,18 @@ def test_compare_refuses_what_is_no_test():
     ]:
         with pytest.raises(ValueError, match=message):
             mvn.compare(*pair)
+
+
+def test_sandwich_errors_against_the_moments_of_skewed_rows():
+    rows = np.exp(ROWS)
+    errors, centred = mvn.standard_errors(rows, mvn.fit(rows), "sandwich"), rows - rows.mean(axis=0)
+    products = centred[:, :, None] * centred[:, None]
+    assert_close(errors[:2], (rows.std(axis=0) / 200**0.5, products.std(axis=0) / 200**0.5), 1e-8)
+
+
+def test_the_sandwich_errors_of_lavaan():
+    wanted = json.loads(shared_path("inference.json").read_text())["holzinger_swineford"]
+    rows, model = dataset("holzinger_swineford"), mvn.models.factor(np.eye(3).repeat(3, axis=0))
+    errors = mvn.standard_errors(rows, mvn.fit(rows, model), "sandwich")
+    loadings = np.array(list(wanted["sandwich_se_of_loadings"].values()))
+    assert_close(errors.params["loadings"].sum(axis=1), loadings, 1e-5)

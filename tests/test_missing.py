@@ -8,8 +8,9 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, sample, with_gaps
-from mvn_jax._data import sources
+from mvn_jax._data import chunks
 from tests.support import (
+    MURRAY,
     assert_close,
     dataset,
     expected,
@@ -42,7 +43,7 @@ def test_reference_fits(name):
 
 
 def test_murray_has_a_saddle_that_fit_leaves():
-    rows, saddle = dataset("murray"), mvn.Gaussian([0, 0], 2.5 * np.eye(2))
+    rows, saddle = MURRAY, mvn.Gaussian([0, 0], 2.5 * np.eye(2))
     assert mvn.verify(rows, saddle).verdict == "saddle"
     for options in ({}, {"init": saddle}, {"optimizer": optax.lbfgs()}):
         fit = mvn.fit(rows, history=True, **options)
@@ -55,7 +56,7 @@ def test_murray_has_a_saddle_that_fit_leaves():
 
 
 def test_a_saddle_hidden_among_many_columns():
-    murray = np.tile(dataset("murray").to_numpy(), (60, 1))
+    murray = np.tile(MURRAY, (60, 1))
     others = np.repeat(
         sample(60, 8), 12, axis=0
     )  # each with all twelve rows: the saddle stays exact
@@ -133,7 +134,7 @@ def test_weights_chunks_and_jax_arrays(monkeypatch):
     assert_close(on_device.cov, wanted.cov, 1e-6)
     assert mvn.verify(jnp.asarray(repeated), on_device).verdict == "local maximum"
 
-    monkeypatch.setattr(sources, "CHUNK_VALUES", 40)  # so that some chunks are complete
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 40)  # so that some chunks are complete
     ordered = repeated[np.isnan(repeated).sum(axis=1).argsort()]
     streamed = mvn.fit(iter(np.array_split(ordered, 11)))
     assert_close((streamed.cov, streamed.log_likelihood), (wanted.cov, wanted.log_likelihood), 1e-9)

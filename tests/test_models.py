@@ -9,8 +9,7 @@ import pytest
 import scipy.optimize
 
 import mvn_jax as mvn
-from benchmarks.data import autoregressive, sample, with_gaps
-from benchmarks.models import factor_rows
+from benchmarks.data import autoregressive, factor_rows, sample, with_gaps
 from tests.support import assert_close, dataset, expected, observed_logpdf, shared_path
 
 PATTERN = np.repeat(np.eye(3, dtype=bool), 3, axis=0)
@@ -243,7 +242,7 @@ def test_a_model_leaves_the_saddle_at_zero_loadings():
         ROWS[:, :3],
     )
     assert_close(mvn.fit(rows, model).cov, rows.T @ rows / 200, 1e-8)  # the model is saturated
-    assert jax.jit(lambda x: mvn.fit(x, model))(rows).status == mvn.Status.STALLED
+    assert_close(jax.jit(lambda x: mvn.fit(x, model).cov)(rows), rows.T @ rows / 200, 1e-4)
 
 
 def test_a_step_out_of_the_positive_definite_is_shortened():
@@ -312,10 +311,20 @@ def test_models_and_fits_pickle():
         assert mvn.verify(rows, fit).verdict == "local maximum"
 
 
-def test_labels_in_another_order_are_refused():
+def test_the_labels_of_a_model_are_matched():
     frame = pd.DataFrame(ROWS, columns=list("abcd"))
-    with pytest.raises(ValueError, match="in the order"):
-        mvn.fit(frame, mvn.models.unstructured(mean=frame.mean()[::-1]))
+    assert_close(
+        mvn.fit(frame, mvn.models.unstructured(mean=frame.mean()[::-1])).cov,
+        np.cov(ROWS.T, bias=True),
+        1e-9,
+    )
+    chain = pd.DataFrame(LAGS == 1, frame.columns, frame.columns).iloc[[2, 0, 3, 1], [1, 0, 2, 3]]
+    precision = mvn.fit(frame, mvn.models.graphical(chain)).params["precision"]
+    assert ((precision != 0) == (LAGS <= 1)).all()
+    with pytest.raises(ValueError, match="expected the columns"):
+        mvn.fit(frame, mvn.models.diagonal(mean=frame.mean().rename({"a": "z"})))
+    with pytest.raises(ValueError, match="another order"):
+        mvn.fit(frame, mvn.models.diagonal(mean=frame[::-1] / 2))
 
 
 def test_a_constant_column_is_named_for_any_model():

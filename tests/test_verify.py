@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +6,8 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
-from mvn_jax._data import reader
-from mvn_jax._fitting import problem
+from mvn_jax._kernels import blas
+from mvn_jax._solve import curvature
 from tests.support import assert_close
 
 ROWS = sample(100, 4, 50)
@@ -59,7 +57,8 @@ def test_both_routes_match_jax_hessian_away_from_the_maximum(dense, share, monke
         ).mean()
 
     wanted = np.linalg.eigvalsh(jax.jit(jax.hessian(per_row))(np.zeros(27)))
-    monkeypatch.setattr(problem, "DENSE_PARAMETERS", 1000 if dense else 0)
+    for limit in ("DENSE_PARAMETERS", "_ALWAYS_DENSE"):
+        monkeypatch.setattr(curvature, limit, 1000 if dense else 0)
     report = mvn.verify(rows, at)
     assert_close(np.array([report.hessian_min, report.hessian_max]), wanted[[0, -1]], 1e-8)
     assert report.gradient_norm == pytest.approx(
@@ -103,21 +102,52 @@ def test_float32_streams_summaries_and_weights():
     assert report.literal.subsampled and report.literal.rows == 50_000
 
 
-def test_the_literal_run_catches_a_corrupted_summary(monkeypatch):
-    honest = reader.summarize_array
+@pytest.mark.parametrize("n", [100, 300_000])  # the independent run sees only some of the second
+@pytest.mark.parametrize("given", [np.asarray, lambda rows: [rows[:50], rows[50:]]])
+def test_a_corrupted_summary_is_caught(n, given, monkeypatch):
+    honest = blas.summarize_array
 
-    def corrupted(*arguments):
-        summary = honest(*arguments)
-        return dataclasses.replace(summary, root=1.0001 * summary.root)
+    def corrupted(values, *options):
+        reduction = honest(values, *options)
+        return (
+            reduction._replace(root=1.0001 * reduction.root) if len(values) >= n - 50 else reduction
+        )
 
-    monkeypatch.setattr(reader, "summarize_array", corrupted)
-    report = mvn.verify(ROWS)
+    monkeypatch.setattr(blas, "summarize_array", corrupted)
+    report = mvn.verify(given(sample(n, 4)))
     assert report.gradient_norm < 1e-9
-    assert report.verdict == "not stationary"
+    assert report.verdict == "not verified"
+    assert "so does the literal gradient, over all rows" in [
+        c.name for c in report.checks if c.passed is False
+    ]
+
+
+def test_an_iterator_is_checked_as_it_is_read():
+    rows = with_gaps(ROWS, 0.2)
+    fit = mvn.fit(rows)
+    (check,) = (
+        c for c in mvn.verify(iter([rows[:9], rows[9:]]), fit).checks if "all rows" in c.name
+    )
+    assert check.passed is True
+
+
+def test_an_independent_run_that_falls_short_verifies_nothing():
+    report = mvn.verify(ROWS, max_steps=2)
+    assert (report.verdict, report.literal.status) == ("not verified", "out of steps")
+    assert "independent run" in str(report)
+    assert mvn.verify(ROWS, quick=True, max_steps=2).verdict == "global maximum"
 
 
 def test_mismatched_data_are_named():
     with pytest.raises(ValueError, match="expected 4 columns, found 3"):
         mvn.verify(ROWS[:, :3], BEST)
-    with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(mvn.verify)(ROWS)
+
+
+def test_under_vmap_the_verdict_is_a_code():
+    points = jax.tree.map(
+        lambda *leaves: jnp.stack(leaves),
+        *(mvn.Gaussian(g.mean, g.cov) for g in (BEST, shifted(1))),
+    )
+    verdicts = jax.jit(jax.vmap(mvn.verify, (None, 0)))(jnp.asarray(ROWS), points).verdict
+    assert (verdicts == mvn.Verdict.GLOBAL_MAXIMUM).tolist() == [True, False]
+    assert (np.asarray(verdicts) != mvn.Verdict.NOT_STATIONARY).tolist() == [True, False]

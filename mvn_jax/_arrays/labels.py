@@ -9,9 +9,16 @@ from mvn_jax._arrays.wording import listing
 from mvn_jax._types import Array, Names
 
 
+class Index:
+    """A pandas index or None, fit to be a static field: it is compared by identity."""
+
+    def __init__(self, labels: Any) -> None:
+        self.labels = labels
+
+
 def column_order(names: Names, count: int, wanted: Names, wanted_count: int) -> list[int] | None:
     """Where each wanted column is among `names`; None if they go by position."""
-    if names is None or wanted is None or names == wanted or _only_numbered(names, wanted):
+    if names is None or wanted is None or names == wanted or only_numbered(names, wanted):
         if count != wanted_count:
             raise ValueError(f"expected {wanted_count} columns, found {count}")
         return None
@@ -93,11 +100,16 @@ def strip_labels(structure: Any, **axes: int | None) -> None:
         object.__setattr__(structure, "columns", structure.columns or names or None)
 
 
+def names_of(data: Any) -> Names:
+    frame = as_frame(data) if hasattr(data, "columns") else None
+    return None if frame is None else tuple(frame.columns)
+
+
 def row_index(data: Any) -> Any:
     return data.index if hasattr(data, "iloc") and as_frame(data) is not None else None
 
 
-def _only_numbered(names: tuple[Any, ...], wanted: tuple[Any, ...]) -> bool:
+def only_numbered(names: tuple[Any, ...], wanted: tuple[Any, ...]) -> bool:
     """pandas numbers what has no names, and that says nothing against real ones."""
     numbered = tuple(range(len(names)))
     return numbered in (names, wanted) and set(names).isdisjoint(wanted)

@@ -23,6 +23,8 @@ class Numbers(NamedTuple):
 
 def as_numbers(data: Any, name: str) -> Numbers:
     """The dtype stays, because a float64 copy of large data would double them."""
+    if isinstance(data, Numbers):
+        return data
     if isinstance(data, jax.Array) or type(data) is np.ndarray:
         return _from_array(data, name)
     if (frame := as_frame(data)) is not None:

@@ -2,8 +2,13 @@
 
 import argparse
 import csv
+from collections.abc import Callable
 
 FILES = "text (also gzipped), Parquet, .npy, a stored .npz summary, or - for standard input"
+OPTIMIZERS = (
+    "natural, lbfgs, adam, sgd or another of optax such as contrib.muon, with settings as in "
+    "adam:learning_rate=0.01; or your own MODULE:FUNCTION"
+)
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -54,7 +59,38 @@ def parser() -> argparse.ArgumentParser:
     impute.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="its suffix sets the format"
     )
+
+    benchmark = command("benchmark", "race optimizers to the maximum", reading)
+    _add_benchmark_options(benchmark.add_argument)
     return top
+
+
+def _add_benchmark_options(add: Callable[..., object]) -> None:
+    add("--quick", action="store_true", help="a small grid: seconds in place of minutes")
+    add(
+        "--optimizer",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"{OPTIMIZERS}. Repeat it for several. A learning rate that is not given is tuned",
+    )
+    add(
+        "--problem",
+        action="append",
+        metavar="NAME",
+        help="complete, gaps, factor, regression or minibatch; repeat it for several",
+    )
+    add(
+        "--coordinates",
+        action="append",
+        metavar="NAME",
+        help="local, log-cholesky, softplus-cholesky or precision-cholesky; repeat it for several",
+    )
+    add("--data", dest="files", nargs="+", metavar="FILE", help=f"your own: {FILES}")
+    add("--widths", type=int, nargs="+", metavar="D", help="numbers of columns for the grid")
+    add("--max-steps", type=int, metavar="N", help="for each run; default: 5000, or 1000 if quick")
+    add("--json", action="store_true", help="print the records as JSON instead of a table")
+    add("-o", "--output", metavar="FOLDER", help="write the table, JSON and plots there")
 
 
 def _reading() -> argparse.ArgumentParser:
@@ -81,21 +117,23 @@ def _fitting() -> argparse.ArgumentParser:
     add(
         "--model",
         default="unstructured",
-        help="unstructured (default), diagonal, isotropic, compound-symmetry, ar1, factor:K, "
+        help="unstructured (default), diagonal, isotropic, compound-symmetry, ar1, toeplitz (these three "
+        "also as in ar1:heterogeneous), kronecker:P,Q, factor:K, "
         "'factor:a,b,c;d,e,f' (the columns of each factor) or 'graphical:a,b,c;c,d' (the cliques)",
     )
     add(
-        "--optimizer",
-        metavar="NAME",
-        help="natural, lbfgs, adam, sgd or any optax optimizer, "
-        "with settings as in adam:learning_rate=0.01",
+        "--covariates",
+        type=names,
+        default=(),
+        metavar="A,B",
+        help="regress on these columns, with an intercept",
     )
+    add("--optimizer", metavar="NAME", help=OPTIMIZERS)
     add(
         "--starts",
         type=int,
-        default=1,
         metavar="N",
-        help="try N seeded starts and report the distinct maxima",
+        help="try N seeded starts and report the distinct maxima; default: as the model needs",
     )
     add("--max-steps", type=int, metavar="N", help="default: 10000")
     return group

@@ -1,56 +1,76 @@
-"""Read the files named on the command line, once, and say what was made of them."""
+"""Read the files named on the command line, and say what was made of them."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax._cli.choices import factor_count, parse_model
-from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.prepare import prepare
-from mvn_jax._data.sources import Chunk
-from mvn_jax._io.profile import ColumnProfile
+from mvn_jax._cli.choices import make_model, named_columns
 
 
 class Input(NamedTuple):
-    dataset: Dataset
-    left_out: dict[str, str]
-    profile: ColumnProfile | None  # None if some rows came as stored summaries
+    dataset: "mvn.Dataset"
+    model: "mvn.Model"
+    mean: "mvn.Linear | None"
+    table: "mvn.Table | None"
+
+    def profile(self) -> dict[str, np.ndarray]:
+        """The count and the range of each fitted column, if all its rows were read."""
+        if self.table is None or self.table.profile is None:
+            return {}
+        places = mvn.files.find_columns(self.dataset.columns or (), list(self.table.columns), "")
+        return {
+            name: getattr(self.table.profile, name)[places]
+            for name in ("count", "minimum", "maximum")
+        }
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def open_table(arguments: argparse.Namespace) -> mvn.Table:
-    columns = arguments.columns
-    name, groups = parse_model(getattr(arguments, "model", ""))
-    if columns is None and name == "factor" and groups and factor_count(groups) is None:
-        columns = tuple(dict.fromkeys(column.strip() for group in groups for column in group))
-    options = ("exclude", "missing", "weights", "encoding", "n")
-    return mvn.read(arguments.files, columns=columns, **{k: vars(arguments)[k] for k in options})
-
-
-def read(table: mvn.Table, sample_values: int = 0, complete_only: bool = False) -> Input:
-    try:
-        dataset = prepare(
-            table,
-            None,
-            sample_values=sample_values,
-            complete_only=complete_only,
-            allow_empty=complete_only,
+def open_table(arguments: argparse.Namespace) -> "mvn.Table":
+    columns = arguments.columns or named_columns(getattr(arguments, "model", ""))
+    if columns is not None:
+        chosen = {name.strip().casefold() for name in columns}
+        covariates = getattr(arguments, "covariates", ())
+        columns = (
+            *columns,
+            *(name for name in covariates if name.strip().casefold() not in chosen),
         )
+    options = {
+        name: getattr(arguments, name)
+        for name in ("exclude", "missing", "weights", "encoding", "n")
+    }
+    return mvn.read(arguments.files, columns=columns, **options)
+
+
+@contextlib.contextmanager
+def telling(table: "mvn.Table") -> Iterator[None]:
+    """Print its notes after the block has read it, even if that fails."""
+    try:
+        yield
     finally:
         for text in table.notes:
-            note(mvn.as_flags(text))
-    return Input(dataset, table.left_out, table.profile)
+            note(mvn.files.as_flags(text))
 
 
-def seeded_sample(sample_values: int) -> Input:
+def read(arguments: argparse.Namespace, table: "mvn.Table | None") -> Input:
+    """The table as the model wants it or, without one, a seeded sample."""
+    columns = ["0", "1", "2", "3"] if table is None else list(table.columns)
+    places = mvn.files.find_columns(arguments.covariates, columns, "--covariates: the selection")
+    labels = (table and table.labels) or columns
+    mean = mvn.Linear([labels[place] for place in places], intercept=True) if places else None
+    fitted = [name for place, name in enumerate(columns) if place not in places]
+    model = make_model(arguments.model, fitted, mean)
+    if table is not None:
+        with telling(table):
+            return Input(mvn.prepare(table, model), model, mean, table)
     random = np.random.default_rng(0)
     rows = random.standard_normal((1000, 4)) @ random.standard_normal((4, 4)) + [1, -2, 30, 400]
     note("No file given: using a seeded sample of 1,000 rows and 4 columns.")
-    chunk = Chunk(rows, None, ("a", "b", "c", "d"))
-    return Input(prepare(chunk, None, sample_values=sample_values), {}, None)
+    return Input(mvn.prepare(rows, model), model, mean, None)

@@ -1,15 +1,17 @@
-"""Arrange rows with gaps for the likelihood: shorten frequent patterns, group the rest by size."""
+"""Replace the many rows that share a pattern of gaps by a few with the same likelihood."""
 
-import itertools
+from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._core.incomplete import Group, Rows
-from mvn_jax._core.summary import Summary
-from mvn_jax._data.moments import summarize_array
-from mvn_jax._data.sources import Chunk, concatenate, weights_of
+from mvn_jax._data.chunks import Chunk, concatenate
+from mvn_jax._kernels import linalg
+from mvn_jax._summary import Summary
+from mvn_jax._types import Array
 
-_BLOCK_VALUES = 2**14
+_BLOCK = 64  # rows of one pattern, whose moments are one product
+_MOST_LUMPED_COLUMNS = 32
 
 
 def pattern_keys(gaps: np.ndarray) -> np.ndarray:
@@ -21,128 +23,110 @@ def pattern_keys(gaps: np.ndarray) -> np.ndarray:
     return np.packbits(padded).view(f"u{size // 8}" if size <= 64 else f"V{size // 8}")
 
 
+def distinct(keys: np.ndarray) -> np.ndarray:
+    keys = np.sort(keys)
+    return keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
+
+
 def shorten(chunk: Chunk) -> Chunk:
-    """Replace the rows of each frequent pattern by a few with the same mean and covariance."""
-    values, weights, columns = chunk
-    d = values.shape[1]
-    keys = pattern_keys(np.isnan(values))
+    """With 2 k stand-ins for the rows of each frequent pattern of k observed columns."""
+    rare, frequent = _by_pattern(chunk, least=max(4 * chunk.values.shape[1], 64))
+    parts = [stand_in_rows(summary, observed) for _, observed, summary in frequent]
+    return (
+        concatenate([chunk.rows(rare), *parts])._replace(
+            epsilon=chunk.epsilon, columns=chunk.columns
+        )
+        if parts
+        else chunk
+    )
+
+
+def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
+    """2 k weighted rows, in the k observed columns, that have exactly this summary."""
+    count = 2 * len(summary.mean)
+    reach = np.sqrt(count / 2) * summary.root.T
+    values, epsilon = np.full((count, len(observed)), np.nan), np.zeros(len(observed))
+    values[:, observed], epsilon[observed] = (
+        summary.mean + np.concatenate([reach, -reach]),
+        summary.epsilon,
+    )
+    return Chunk(values, np.full(count, summary.n / count), epsilon)
+
+
+def lump(chunk: Chunk, weights: Array) -> tuple[Chunk, Array]:
+    """As `shorten`, for weights that are not known yet, as in a bootstrap under `vmap`.
+
+    The stand-ins are fixed, and it is their weights that follow. A log-density is quadratic in the
+    row, so it is a sum over the points 0, +e_i, -e_i and e_i + e_j of a pattern's whitened rows,
+    with weights that are linear in the rows' own. Some of those are negative.
+    """
+    width = chunk.values.shape[1]
+    least = (width + 1) * (width + 2) if width <= _MOST_LUMPED_COLUMNS else len(chunk.values)
+    rare, frequent = _by_pattern(chunk, max(least, _BLOCK))
+    i, j = np.tril_indices(width, -1)
+    identity = np.eye(width)
+    points = np.concatenate([np.zeros((1, width)), identity, -identity, identity[i] + identity[j]])
+    stand_ins, kept, members, whitened = [chunk.values[rare]], [], [], []
+    for rows, observed, summary in frequent:
+        spread = linalg.row_norms(summary.root)
+        slack = 1e-6 * np.where(spread > 0, spread, 1)  # so that collinear columns have a root too
+        root = np.zeros((width, width))
+        root[np.ix_(observed, observed)] = own = linalg.triangular_root(
+            np.vstack([summary.root.T, np.diag(slack)])
+        )
+        z = np.zeros((-(-len(rows) // _BLOCK) * _BLOCK, width + 1))
+        z[: len(rows), 0] = 1
+        z[: len(rows), 1:][:, observed] = linalg.whiten(
+            own, chunk.values[rows][:, observed] - summary.mean
+        )
+        centre = linalg.put(np.full(width, np.nan), observed, summary.mean)
+        kept.append(~points[:, ~observed].any(axis=1))
+        stand_ins.append(centre + points[kept[-1]] @ root.T)
+        members.append(np.resize(rows, len(z)).reshape(-1, _BLOCK))
+        whitened.append(z.reshape(-1, _BLOCK, width + 1))
+    if not kept:
+        return chunk, weights
+
+    blocks = jnp.asarray(np.concatenate(whitened), weights.dtype)
+    owners = np.repeat(np.arange(len(members)), [len(part) for part in members])
+    products = jnp.einsum(
+        "bn,bnij->bij", weights[np.concatenate(members)], blocks[..., None] * blocks[..., None, :]
+    )
+    moments = jnp.zeros((len(kept), width + 1, width + 1), weights.dtype).at[owners].add(products)
+    total, first, second = moments[:, 0, :1], moments[:, 0, 1:], moments[:, 1:, 1:]
+    squares, pairs = linalg.diagonal(second), second[:, i, j]
+    others = [(squares + first) / 2 - (second.sum(axis=2) - squares), (squares - first) / 2, pairs]
+    shares = jnp.concatenate(
+        [total - sum(part.sum(axis=1, keepdims=True) for part in others), *others], axis=1
+    )
+    lumped = jnp.concatenate([weights[rare], shares.reshape(-1)[np.flatnonzero(kept)]])
+    return chunk._replace(values=np.concatenate(stand_ins)), lumped
+
+
+def _by_pattern(
+    chunk: Chunk, least: int
+) -> tuple[np.ndarray, Iterator[tuple[np.ndarray, np.ndarray, Summary]]]:
+    """The rows of rare patterns; and for each other one its rows, its columns and their summary."""
+    keys = pattern_keys(np.isnan(chunk.values))
     order = np.argsort(keys, kind="stable" if keys.itemsize <= 2 else None)  # stable is by radix
     keys = keys[order]
     edges = np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
     counts = np.diff(edges)
-    frequent = counts > max(4 * d, 64)
-    if counts[frequent].sum() < len(values) / 20:  # not worth a copy of the rest
-        return chunk
-    rare = order[np.repeat(~frequent, counts)]
-    parts = [Chunk(values.take(rare, axis=0), None if weights is None else weights[rare], columns)]
-    for start, stop in zip(edges[:-1][frequent], edges[1:][frequent], strict=True):
-        rows = order[start:stop]
-        observed = ~np.isnan(values[rows[0]])
-        part = values.take(rows, axis=0)[:, observed]
-        summary = summarize_array(part, None if weights is None else weights[rows])
-        if summary is None:
-            raise ValueError("the values are too large to square in float64; rescale them")
-        parts.append(stand_in_rows(summary, observed)._replace(columns=columns))
-    return concatenate(parts)
+    frequent = counts > least
+    if counts[frequent].sum() < len(keys) / 20:  # not worth a copy of the rest
+        frequent[:] = False
 
+    def summaries() -> Iterator[tuple[np.ndarray, np.ndarray, Summary]]:
+        for start, stop in zip(edges[:-1][frequent], edges[1:][frequent], strict=True):
+            rows = order[start:stop]
+            observed = ~np.isnan(chunk.values[rows[0]])
+            part = Chunk(
+                chunk.values.take(rows, axis=0)[:, observed],
+                None if chunk.weights is None else chunk.weights[rows],
+                chunk.epsilon[observed],
+            )
+            summary = part.summarized()
+            assert summary is not None  # the reader has checked the values
+            yield rows, observed, summary
 
-def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
-    """2p weighted rows, in the p observed columns, that have exactly this summary."""
-    count = 2 * len(summary.mean)
-    reach = np.sqrt(count / 2) * summary.root.T
-    values = np.full((count, len(observed)), np.nan)
-    values[:, observed] = summary.mean + np.concatenate([reach, -reach])
-    return Chunk(values, np.full(count, summary.n / count), summary.columns)
-
-
-def arrange(chunk: Chunk, centre: np.ndarray | None, keep_origins: bool) -> Rows:
-    """Sort the rows, less `centre`, into a few groups of rounded shapes."""
-    values, weights = chunk.values, weights_of(chunk)
-    d = values.shape[1]
-    gaps = np.isnan(values)
-    missing = count_by_row(gaps)
-    used = (weights > 0) & (missing < d)
-    lists_observed = used & (missing > d / 2)
-    if _cost(missing[lists_observed], d).sum() < 0.1 * _cost(missing[used], d).sum():
-        lists_observed[:] = False  # too few to be worth compiling for
-
-    def group(rows: np.ndarray, width: int, observed_side: bool) -> Group:
-        size = _power_of_two(min(max(len(rows), 128), max(32, _BLOCK_VALUES // (width**2 + d))))
-        used_blocks = -(-len(rows) // size)
-        shape = (max(_round_up(used_blocks), 4), size)
-        blocks = np.zeros((shape[0], d, size))
-        for block, start in zip(blocks, range(0, len(rows), size), strict=False):
-            part = values.take(rows[start : start + size], axis=0)
-            block[:, : len(part)] = (part if centre is None else part - centre).T
-        listed = _lists(gaps.take(rows, axis=0) ^ observed_side, width, shape)
-        origins = _padded(rows, shape) if keep_origins else None
-        return Group(
-            blocks,
-            _padded(weights[rows], shape),
-            listed,
-            origins,
-            np.int32(used_blocks),
-            observed_side,
-        )
-
-    groups = []
-    for observed_side in (False, True):
-        members = np.flatnonzero(used & (lists_observed == observed_side))
-        lengths = d - missing[members] if observed_side else missing[members]
-        for shorter, width in itertools.pairwise([-1, *_widths(lengths, d)]):
-            rows = members[(lengths > shorter) & (lengths <= width)]
-            groups.append(group(rows, width, observed_side))
-    return Rows(tuple(groups), weights[used].sum(), (weights * (d - missing))[used].sum())
-
-
-def count_by_row(flags: np.ndarray) -> np.ndarray:
-    """Several times faster than `count_nonzero` along short rows."""
-    return np.einsum("ij->i", flags.view(np.uint8), dtype=np.int16).astype(np.int64)
-
-
-def _cost(width: np.ndarray | int, d: int) -> np.ndarray:
-    """Roughly the time for one row: its products, its gathers and scatters, and its elimination."""
-    return np.asarray(d * (10 + d / 8) + width**2 * (16.0 + width))
-
-
-def _widths(lengths: np.ndarray, d: int) -> list[int]:
-    """The list lengths to pad to. One that saves under 15% of the work is not compiled."""
-    counts: dict[int, int] = {}
-    for length, count in enumerate(np.bincount(lengths).tolist()):
-        if count:
-            width = length and min(d, _round_up(max(length, 4)))
-            counts[width] = counts.get(width, 0) + count
-    while len(counts) > 1:
-        widths, rows = np.array(list(counts)), np.array(list(counts.values()))
-        costs = _cost(widths, d)
-        waste = rows[:-1] * np.diff(costs)
-        cheapest = waste.argmin()
-        if waste[cheapest] > max(0.15 * rows @ costs, 2e6):
-            break
-        counts[int(widths[cheapest + 1])] += counts.pop(int(widths[cheapest]))
-    return list(counts)
-
-
-def _lists(chosen: np.ndarray, width: int, shape: tuple[int, int]) -> np.ndarray:
-    """The chosen columns of each row, as (blocks, width, rows)."""
-    n, d = chosen.shape
-    lists = np.tile(np.arange(d, d + width, dtype=np.int16), (shape[0] * shape[1], 1))
-    filled = np.arange(width) < count_by_row(chosen)[:, None]
-    lists[:n][filled] = np.flatnonzero(chosen) % d
-    return np.ascontiguousarray(lists.reshape(*shape, width).mT)
-
-
-def _padded(vector: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    return np.pad(vector, (0, shape[0] * shape[1] - len(vector))).reshape(shape)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _round_up(count: int) -> int:
-    """The next of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
-    if count <= 2:
-        return count
-    power = _power_of_two(count)
-    return 3 * power // 4 if 4 * count <= 3 * power else power
+    return order[np.repeat(~frequent, counts)], summaries()

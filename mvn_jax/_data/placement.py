@@ -1,15 +1,21 @@
 """On which device, and in which precision, work is done and results are handed back."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from mvn_jax._kernels.modes import cast
 from mvn_jax._types import PyTree
+
+_ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
+_WORTH_ALIGNING = 2**14  # bytes
+_ROOM_ON_A_CARD = 1.5  # times the rows, for them and for the pass over them
 
 
 def worth_sending_to_accelerator(n: int, d: int) -> bool:
@@ -18,60 +24,130 @@ def worth_sending_to_accelerator(n: int, d: int) -> bool:
     A value takes about 1 ns to send and d / 400 ns to reduce on a many-core host, and compiling
     takes seconds. TPUs have no float64. These are estimates from data sheets.
     """
-    return d >= 1024 and n * d * d >= 2e12 and 8 * n * d < 2**33 and jax.default_backend() == "gpu"
+    if d < 1024 or n * d * d < 2e12 or jax.default_backend() != "gpu":
+        return False
+    memory = jax.local_devices()[0].memory_stats() or {}
+    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+    return _ROOM_ON_A_CARD * 8 * (n + 8 * d) * d < free
+
+
+def host_device() -> Any:
+    """The CPU, or the default device if JAX was told to use no CPU."""
+    platforms = jax.config.values["jax_platforms"]
+    return jax.local_devices(backend="cpu" if not platforms or "cpu" in platforms else None)[0]
 
 
 @contextlib.contextmanager
-def host_float64() -> Iterator[None]:
-    """Compute in float64 on the CPU. No JAX array made here may escape: it would be rounded."""
-    platforms = jax.config.values["jax_platforms"]
-    device = jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else None
-    with jax.enable_x64(True), jax.default_device(device):
+def eagerly(device: Any) -> Iterator[None]:
+    """Compute at once on this device, in whatever precision the arrays have, and let NaN pass.
+
+    No float64 JAX array made here may escape: with x64 off, it would be rounded.
+    """
+    with (
+        jax.core.eval_context(),
+        jax.enable_x64(True),
+        jax.set_mesh(None),
+        jax.default_device(device),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        np.errstate(all="ignore"),
+    ):
         yield
+
+
+def host_float64() -> contextlib.AbstractContextManager[None]:
+    return eagerly(host_device())
 
 
 def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, with floats as float64."""
+    return cast(
+        jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree), np.float64
+    )
 
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array | np.ndarray):
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def aligned(tree: PyTree) -> PyTree:
+    """With its large NumPy arrays where each call of a program does not copy them."""
+
+    def align(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or leaf.nbytes < _WORTH_ALIGNING:
             return leaf
-        return np.array(leaf, np.float64 if jnp.issubdtype(leaf.dtype, jnp.floating) else None)
+        if leaf.flags.c_contiguous and leaf.ctypes.data % _ALIGNMENT == 0:
+            return leaf
+        copy = aligned_zeros(leaf.shape, leaf.dtype)
+        copy[...] = leaf
+        return copy
 
-    return jax.tree.map(convert, tree)
+    return jax.tree.map(align, tree)
+
+
+def is_in_host_memory(array: jax.Array) -> bool:
+    """Whether NumPy can read all of it in place."""
+    return [device.platform for device in array.devices()] == ["cpu"] and array.is_fully_addressable
+
+
+def precisions(array: jax.Array) -> list[Any]:
+    """In which to fit rows that stay on their devices, one after the other until one is enough."""
+    platform = next(iter(array.devices())).platform
+    if platform == "cpu" or array.dtype == np.float64:
+        return [np.float64]
+    return [np.float32] if platform == "tpu" else [np.float32, np.float64]
+
+
+def with_auto_axes(array: jax.Array) -> jax.Array:
+    """The same shards, on a mesh that leaves the placement of all else to the compiler."""
+    sharding = array.sharding
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return array
+    mesh = sharding.mesh
+    auto = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))  # type: ignore[union-attr]
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        array.shape, NamedSharding(auto, sharding.spec), shards
+    )
 
 
 class Home(NamedTuple):
     """The dtype and the devices of a user's JAX array, which results keep."""
 
     dtype: Any
-    sharding: Any
-
-    @property
-    def device(self) -> Any:
-        """One device of this process, or None for the default."""
-        return self.sharding and min(
-            self.sharding.addressable_devices, key=lambda device: device.id
-        )
+    device: Any  # one of this process
+    sharding: Any  # None if the array merely lies on the default device
 
     @classmethod
     def of(cls, array: jax.Array) -> "Home":
-        sharding = array.sharding if array.committed else None
+        sharding = array.sharding
+        device = min(sharding.addressable_devices, key=lambda device: device.id)
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, PartitionSpec())
-        return cls(jnp.result_type(jnp.result_type(array, float), jnp.float32), sharding)
+        default = jax.config.jax_default_device or jax.local_devices()[0]
+        return cls(
+            float_type(array), device, sharding if array.committed or device != default else None
+        )
+
+
+def float_type(*arrays: Any) -> Any:
+    """What JAX computes with these in: at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(*arrays, float), np.float32)
 
 
 def send_home(tree: PyTree, home: Home | None) -> PyTree:
     """Host results as the data came: JAX arrays at `home`, or else NumPy."""
-
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | np.floating):
-            return leaf
-        if home is None:
-            return np.asarray(leaf)[()]
-        return jax.device_put(
-            leaf.astype(home.dtype) if leaf.dtype.kind == "f" else leaf, home.sharding
-        )
-
-    return jax.tree.map(convert, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    places = [j for j, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.floating)]
+    arrays = [leaves[j] for j in places]
+    if home is None:
+        arrays = [array[()] if array.flags.writeable else array.copy()[()] for array in arrays]
+    else:
+        with jax.set_mesh(None), jax.default_device(home.device), np.errstate(over="ignore"):
+            arrays = jax.device_put(cast(arrays, home.dtype), home.sharding)
+    return structure.unflatten(
+        (dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))).values()
+    )

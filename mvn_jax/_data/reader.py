@@ -1,17 +1,20 @@
 """One pass over host data: complete chunks become a summary, and rows with gaps are kept."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Self
 
 import numpy as np
 
-from mvn_jax._core.summary import Summary
-from mvn_jax._data.arrays import Names, column_label
-from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.moments import summarize_array
-from mvn_jax._data.patterns import count_by_row, shorten, stand_in_rows
+from mvn_jax._arrays.wording import column_label
+from mvn_jax._data import chunks
+from mvn_jax._data.chunks import Chunk, Piece, concatenate
+from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
+from mvn_jax._data.patterns import shorten, stand_in_rows
 from mvn_jax._data.placement import to_host
-from mvn_jax._data.sources import CHUNK_VALUES, Chunk, concatenate, pieces, split
+from mvn_jax._kernels.sums import count_by_row
+from mvn_jax._summary import Summary
+from mvn_jax._types import Names
 
 NO_ROWS = "the data are empty: no row has a value and a positive weight"
 _LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum
@@ -19,89 +22,90 @@ _LARGEST = 1e145  # the squares of a billion billion such values still have a fi
 
 @dataclasses.dataclass
 class Reader:
-    complete_only: bool
-    keep_rows: bool
-    sample_values: int
+    needs: Needs
+    leading: int = 0  # columns that are covariates
+    complete_only: bool = False
+    sample_values: int = 0  # about so many are kept, in evenly spaced rows
+    tap: Callable[[Piece], None] | None = None  # sees each piece as it was read
 
     columns: Names = None
     summary: Summary | None = None
     kept: list[Chunk] = dataclasses.field(default_factory=list)
     samples: list[Chunk] = dataclasses.field(default_factory=list)
     stride: int = 1
-    stored_as: Any = np.float64
+    in_place: bool = False  # every row is kept, even an empty one
+    has_all_rows: bool = True  # none came as a summary
     seen_rows: int = 0
     used_rows: int = 0
     empty_rows: int = 0
     missing_cells: int = 0
-    shortened_size: int = 4 * CHUNK_VALUES
+    total_weight: float = 0.0
+    shortened_size: int = 4 * chunks.CHUNK_VALUES
 
-    def read(self, data: Any, weights: Any) -> Self:
-        for piece in pieces(data, weights):
-            self.columns = self.columns or piece.columns
-            if isinstance(piece, Summary):
-                if self.keep_rows:
-                    raise ValueError("a model with a mean per row needs the rows, not a Summary")
-                self.sample_values, self.samples = 0, []  # no sample would stand for these rows
-                self._add_summary(to_host(piece))
+    def read(self, pieces: Iterable[Piece]) -> Self:
+        for piece in pieces:
+            d = len(piece.epsilon) - self.leading
+            self.needs.check_width(d, len(piece.values) if isinstance(piece, Chunk) else 0)
+            self.columns, self.in_place = self.columns or piece.columns, self.needs.own_rows(d)
+            if isinstance(piece, Chunk):
+                self._add_chunk(piece, d)
+            elif self.in_place:
+                raise ValueError("this needs the rows themselves, which a Summary does not have")
             else:
-                self._add_chunk(piece)
+                self.has_all_rows, self.samples = False, []  # no sample would stand for these rows
+                self._add_summary(to_host(piece))
+                self.empty_rows += int(piece.empty_rows)
+            if self.tap:
+                self.tap(piece)
+        if not self.has_all_rows:
+            self._reduce_complete_rows()
         return self
-
-    def dataset(self, allow_empty: bool) -> Dataset:
-        if not self.used_rows and (not allow_empty or self.summary is None):
-            raise ValueError(NO_ROWS)
-        summary, rows = self.summary, None
-        if self.kept:
-            summary, rows = None, self.all_rows()
-        elif summary is not None:
-            summary = dataclasses.replace(summary, empty_rows=self.empty_rows, columns=self.columns)
-        sample = usable_rows(concatenate(self.samples)) if self.samples else None
-        counts = (self.used_rows, self.empty_rows, self.missing_cells)
-        return Dataset(summary, rows, self.columns, *counts, None, self.stored_as, sample)
 
     def all_rows(self) -> Chunk:
         """The kept rows, with stand-ins for the summary."""
         if self.summary is not None and self.summary.n > 0:
             self.kept.append(stand_in_rows(self.summary, np.ones(len(self.summary.mean), bool)))
-        rows, self.kept, self.summary = concatenate(self.kept), [], None
-        return (rows if self.keep_rows else shorten(rows))._replace(columns=self.columns)
+        self.kept, self.summary = [concatenate(self.kept)._replace(columns=self.columns)], None
+        return self.kept[0]
 
-    def _add_summary(self, summary: Summary) -> None:
+    def sample(self) -> Chunk | None:
+        return usable_rows(concatenate(self.samples), self.leading) if self.samples else None
+
+    def _add_summary(self, summary: Summary, counted: bool = False) -> None:
         self.summary = summary if self.summary is None else self.summary.merge(summary)
-        self.used_rows += int(summary.rows)
-        self.empty_rows += int(summary.empty_rows)
+        if not counted:
+            self.used_rows += int(summary.rows)
+            self.total_weight += float(summary.n)
 
-    def _add_chunk(self, chunk: Chunk) -> None:
-        if chunk.values.dtype == np.float32:
-            self.stored_as = np.float32
+    def _add_chunk(self, chunk: Chunk, d: int) -> None:
         self._sample(chunk)
-        summary = None if self.keep_rows else summarize_array(chunk.values, chunk.weights)
-        if summary is not None:
+        keeps = self.in_place or self.needs.keeps_rows(self.seen_rows + len(chunk.values), d)
+        if not keeps and not self.missing_cells:
+            self._reduce_complete_rows()
+        if not keeps and (summary := chunk.summarized()) is not None:
             self._add_summary(summary)
             self.seen_rows += len(chunk.values)
             return
-        for part in split(chunk):
-            self._add_with_gaps(part)
+        for part in chunk.split():
+            self._add_rows(part, keeps)
             self.seen_rows += len(part.values)
 
-    def _add_with_gaps(self, chunk: Chunk) -> None:
-        values, weights = chunk.values.astype(np.float64), chunk.weights
-        d = values.shape[1]
+    def _reduce_complete_rows(self) -> None:
+        """Those that were kept while it looked as if there might be too few for a summary."""
+        if self.kept and not self.missing_cells:
+            rows, self.kept = concatenate(self.kept), []
+            self._add_summary(rows.summarized(), counted=True)  # type: ignore[arg-type]
+
+    def _add_rows(self, chunk: Chunk, keeps: bool) -> None:
+        values, weights = chunk.values.astype(np.float64, order="C"), chunk.weights
+        d = values.shape[1] - self.leading
         if weights is not None:
             values[weights == 0] = np.nan
-        low, high = (end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax))
-        if max(-low, high) > _LARGEST:
-            row, column = np.argwhere(np.abs(values) > _LARGEST)[0]
-            cause = (
-                "infinite" if np.isinf(values[row, column]) else "too large to square in float64"
-            )
-            raise ValueError(
-                f"{self._place(row, column)} is {cause}; correct it, or write NaN for a gap"
-            )
-
-        gaps = np.isnan(values)
+        gaps = np.isnan(values[:, self.leading :])
         used = count_by_row(gaps) < d
         count = int(np.count_nonzero(used))
+        values[~used] = np.nan
+        self._check(values, used)
         cells = int(np.count_nonzero(gaps)) - d * (len(values) - count)
         if cells and self.complete_only:
             row, column = np.argwhere(gaps & used[:, None])[0]
@@ -112,50 +116,62 @@ class Reader:
         self.missing_cells += cells
         offered = len(values) if weights is None else int(np.count_nonzero(weights))
         self.empty_rows += offered - count
-        if count < len(values) and not self.keep_rows:
-            values, weights = values[used], None if weights is None else weights[used]
-        summary = None if cells or self.keep_rows else summarize_array(values, weights)
-        if summary is not None:
-            self._add_summary(summary)
-            return
         self.used_rows += count
-        self.kept.append(Chunk(values, weights, self.columns))
+        self.total_weight += count if weights is None else float(weights[used].sum())
+        chunk = chunk._replace(values=values, columns=self.columns)
+        chunk = chunk if count == len(values) or self.in_place else chunk.rows(used)
+        if not (cells or keeps):
+            return self._add_summary(chunk.summarized(), counted=True)  # type: ignore[arg-type]
+        self.kept.append(chunk)
         # Shortening whenever the rows have doubled bounds memory by the patterns, in linear time.
-        if (
-            not self.keep_rows
-            and sum(part.values.size for part in self.kept) > 2 * self.shortened_size
-        ):
+        if not keeps and sum(part.values.size for part in self.kept) > 2 * self.shortened_size:
             rows, self.kept = concatenate(self.kept), []
             self.kept = [shorten(rows)]
             self.shortened_size = max(self.shortened_size, self.kept[0].values.size)
 
+    def _check(self, values: np.ndarray, used: np.ndarray) -> None:
+        low, high = (end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax))
+        if max(-low, high) > _LARGEST:
+            row, column = np.argwhere(np.abs(values) > _LARGEST)[0]
+            cause = (
+                "infinite" if np.isinf(values[row, column]) else "too large to square in float64"
+            )
+            gap = ", or write NaN for a gap" * bool(column >= self.leading)
+            raise ValueError(f"{self._place(row, column)} is {cause}; correct it{gap}")
+        for row, column in np.argwhere(np.isnan(values[:, : self.leading]) & used[:, None])[:1]:
+            raise ValueError(
+                f"{self._place(row, column)} is missing, in a row that has values to fit. Fill it "
+                "in, or fit that covariate as one of the columns, which may have gaps"
+            )
+
     def _sample(self, chunk: Chunk) -> None:
         """Keep every `stride`-th row, and double the stride whenever that is too many."""
-        if not self.sample_values:
+        d = chunk.values.shape[1]
+        if not self.sample_values or not self.has_all_rows or d > MOST_DENSE_COLUMNS:
             return
-        limit = sample_rows(self.sample_values, chunk.values.shape[1])
-        while self.seen_rows + len(chunk.values) > limit * self.stride:
+        while self.seen_rows + len(chunk.values) > sample_rows(self.sample_values, d) * self.stride:
             self.stride *= 2
-            self.samples = (
-                [_select(concatenate(self.samples), slice(0, None, 2))] if self.samples else []
-            )
-        self.samples.append(_select(chunk, slice(-self.seen_rows % self.stride, None, self.stride)))
+            self.samples = self.samples and [concatenate(self.samples).rows(slice(0, None, 2))]
+        some = chunk.rows(slice(-self.seen_rows % self.stride, None, self.stride))
+        self.samples.append(some._replace(values=some.values.astype(np.float64)))
 
     def _place(self, row: int, column: int) -> str:
-        label = column_label(self.columns, column)
-        return f"the value at row index {self.seen_rows + row}, column {label},"
+        names, kind = self.columns, "column"
+        if self.needs.design is not None:  # the leading columns are then not the data's own
+            in_design = column < self.leading
+            names, kind = (
+                (None, "covariate") if in_design else (names and names[self.leading :], kind)
+            )
+            column -= 0 if in_design else self.leading
+        return (
+            f"the value at row index {self.seen_rows + row}, {kind} {column_label(names, column)},"
+        )
 
 
 def sample_rows(values: int, d: int) -> int:
     return max(values // d, 6 * d)
 
 
-def usable_rows(chunk: Chunk) -> Chunk:
+def usable_rows(chunk: Chunk, leading: int) -> Chunk:
     """Without the rows that are empty or have weight zero."""
-    used = ~np.isnan(chunk.values).all(axis=1)
-    return _select(chunk, used if chunk.weights is None else used & (chunk.weights > 0))
-
-
-def _select(chunk: Chunk, rows: Any) -> Chunk:
-    weights = None if chunk.weights is None else chunk.weights[rows].copy()
-    return Chunk(chunk.values[rows].astype(np.float64), weights, chunk.columns)
+    return chunk.rows(~np.isnan(chunk.values[:, leading:]).all(axis=1) & (chunk.counts > 0))

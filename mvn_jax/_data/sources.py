@@ -1,89 +1,178 @@
-"""Every kind of host data as a stream of pieces: chunks of rows, and stored summaries."""
+"""Every kind of host data as a stream of pieces: chunks of rows, and summaries."""
 
+import copy
 import logging
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from mvn_jax._core.summary import Summary, column_order
-from mvn_jax._data.arrays import Names, as_numbers, as_table, check_width, is_frame
+from mvn_jax._arrays import labels
+from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
+from mvn_jax._arrays.wording import listing
+from mvn_jax._data.chunks import Chunk, Piece, chunk_rows, concatenate
 from mvn_jax._io.moments import Moments
 from mvn_jax._io.table import Table, read
 from mvn_jax._kernels.weights import check_weights
+from mvn_jax._summary import Summary
+from mvn_jax._types import Array, Names
 
-CHUNK_VALUES = 2**20
-
-
-class Chunk(NamedTuple):
-    values: np.ndarray
-    weights: np.ndarray | None
-    columns: Names
+_NO_ROWS_IN_A_SUMMARY = "a Summary has no rows to give {}; give them to summarize, or pass the rows"
 
 
-Piece = Chunk | Summary
+class Source:
+    """Data with all that goes with their rows. Unless they are an iterator, it can be read again.
+
+    `weights` has an entry for each row, or names a column. The `covariates` are named columns,
+    which then come first, or else a `design` is put there. `columns` are the others, if their
+    order is already settled.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        weights: Any = None,
+        mask: Any = None,
+        covariates: Names = None,
+        design: Array | None = None,
+        columns: Names = None,
+    ) -> None:
+        self._named = weights if isinstance(weights, str) else None
+        self._tell_notes = _is_files(data)  # the caller has no table to ask
+        if self._tell_notes:
+            data, self._named = read(data, weights=self._named), None
+        self.data, self.index = data, labels.row_index(data)
+        self.covariates, self.design, self.columns = covariates or (), design, columns
+        self.leading = len(self.covariates) if design is None else design.shape[1]
+        self.weights = None if isinstance(weights, str | None) else as_weights(weights)
+        self.mask = None if mask is None else as_mask(mask)
+        others = {"weights": weights, "mask": mask}
+        labels.check_same_rows(
+            data=self.index, **{k: labels.row_index(v) for k, v in others.items()}
+        )
+
+    @property
+    def has_named_weights(self) -> bool:
+        return self._named is not None
+
+    @property
+    def can_repeat(self) -> bool:
+        return not _is_stream(self.data) or isinstance(self.data, list | tuple)
+
+    def without_weights(self) -> "Source":
+        source = copy.copy(self)
+        source.weights = None
+        return source
+
+    def pieces(self) -> Iterator[Piece]:
+        stream = _aligned(_pieces(self.data, self._named))
+        if self.mask is not None:
+            stream = _beside(stream, self.mask.values, "mask", self._masked)
+        if self.weights is not None:
+            stream = _beside(stream, self.weights, "weights", _weighted)
+        stream = map(self._ordered, stream)
+        if _is_stream(self.data) or isinstance(self.data, Table):
+            stream = _joined(stream)
+        yield from (
+            stream
+            if self.design is None
+            else _beside(_split(stream), self.design, "design", _with_design)
+        )
+        for note in self.data.notes if self._tell_notes else ():
+            logging.getLogger("mvn_jax").warning("%s", note)
+        self._tell_notes = False
+
+    def _masked(self, chunk: Chunk, mask: Any) -> Chunk:
+        assert self.mask is not None
+        mask = labels.in_order(np.asarray(mask), self.mask.columns, chunk.columns, "the mask")
+        if mask.shape != chunk.values.shape:
+            raise ValueError(
+                f"mask has {mask.shape[1]} columns, but the data {chunk.values.shape[1]}"
+            )
+        return chunk._replace(values=np.where(mask, chunk.values, np.nan))
+
+    def _ordered(self, piece: Piece) -> Piece:
+        if not self.covariates and (self.columns is None or piece.columns is None):
+            return piece
+        there, count = piece.columns or (), len(piece.epsilon)
+        if absent := [name for name in self.covariates if name not in there]:
+            raise ValueError(
+                f"the data lack the covariates {absent}; their columns are {listing(there)}"
+            )
+        first = [there.index(name) for name in self.covariates]
+        rest = sorted(set(range(count)) - set(first))
+        if not rest:
+            raise ValueError("every column is a covariate, which leaves nothing to fit")
+        try:
+            names = tuple(there[place] for place in rest)
+            order = labels.column_order(names, len(rest), self.columns, len(self.columns or rest))
+        except ValueError as error:
+            raise ValueError(f"the data do not match the estimates: {error}") from None
+        places = first + [rest[place] for place in order or range(len(rest))]
+        return piece if places == list(range(count)) else piece.select(places)
 
 
-def pieces(data: Any, weights: Any) -> Iterator[Piece]:
-    """Read `data` once. `weights` has one entry for each of its rows, or names a column."""
-    named = weights if isinstance(weights, str) else None
-    stream = _unweighted_pieces(data, named)
-    if weights is not None and named is None:
-        _check_row_order(data, weights)
-        stream = _with_weights(stream, as_weights(weights))
-    return _joined(_aligned(stream))
+def as_table(data: Any, name: str = "data") -> Numbers:
+    """Numbers of shape (n, d). A vector is one column."""
+    numbers = as_numbers(data, name)
+    if numbers.values.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape (n, d) or (n,), not {numbers.values.shape}")
+    if numbers.values.shape[1:] == (0,):
+        raise ValueError("the data are empty: they have no columns")
+    values = numbers.values[:, None] if numbers.values.ndim == 1 else numbers.values
+    return numbers._replace(values=values, epsilon=numbers.epsilon + np.zeros(values.shape[1]))
 
 
-def as_weights(weights: Any) -> Any:
-    weights = as_numbers(weights, "weights")
+def as_weights(weights: Any) -> Array:
+    weights = as_numbers(weights, "weights").values
     if weights.ndim != 1:
         raise ValueError(f"weights must have shape (n,), one per row, not {weights.shape}")
     check_weights(weights)
     return weights
 
 
-def _check_row_order(data: Any, weights: Any) -> None:
-    """Weights go by position, which is not what two shuffled pandas indexes suggest."""
-    if hasattr(data, "iloc") and hasattr(weights, "iloc"):
-        ours, theirs = data.index, weights.index
-        if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all():
-            raise ValueError(
-                "the weights have the index of the data in another order. Pass "
-                "weights.loc[data.index] to match by label, or weights.to_numpy() by position"
-            )
+def as_mask(mask: Any) -> Numbers:
+    numbers = as_table(mask, "mask")
+    if numbers.values.dtype.kind not in "biu":
+        raise ValueError(f"mask must be boolean, True where observed; got {numbers.values.dtype}")
+    return numbers._replace(values=numbers.values.astype(bool))
 
 
 def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _table_pieces(table: Table) -> Iterator[Piece]:
-    check_width((None, len(table.columns)))
-    if table.rows_only:
-        yield Chunk(np.empty((0, len(table.columns))), None, table.labels)
-    for piece in table.pieces():
-        if isinstance(piece, Moments):
-            yield Summary(*piece[:5], table.labels)
-        else:
-            yield Chunk(piece.values, piece.weights, table.labels)
+def _is_files(data: Any) -> bool:
+    return is_path(data) or (
+        isinstance(data, list | tuple) and bool(data) and all(map(is_path, data))
+    )
 
 
-def _unweighted_pieces(data: Any, weights_column: str | None) -> Iterator[Piece]:
-    if isinstance(data, Summary) and weights_column is not None:
-        raise ValueError("a Summary has no rows to weight; give the weights to summarize")
-    if isinstance(data, Table) and weights_column is not None:
-        raise ValueError("name the column of weights in mvn.read")
-    if isinstance(data, Summary | Chunk):
+def _is_stream(data: Any) -> bool:
+    if isinstance(data, Chunk):
+        return False
+    if isinstance(data, list | tuple):
+        first = data[0] if data else None
+        return isinstance(first, Summary | Table) or len(getattr(first, "shape", ())) == 2
+    return isinstance(data, Iterable) and not (hasattr(data, "__array__") or isinstance(data, dict))
+
+
+def _pieces(data: Any, weights_column: str | None) -> Iterator[Piece]:
+    if isinstance(data, Summary | Table) and weights_column is not None:
+        raise ValueError(
+            "name the column of weights in mvn.read"
+            if isinstance(data, Table)
+            else _NO_ROWS_IN_A_SUMMARY.format("weights")
+        )
+    if isinstance(data, Summary):
+        data.check_single()
         yield data
     elif isinstance(data, Table):
         yield from _table_pieces(data)
-    elif is_path(data) or (isinstance(data, list | tuple) and data and all(map(is_path, data))):
-        table = read(data, weights=weights_column)
-        yield from _table_pieces(table)
-        for note in table.notes:  # the caller has no table to ask
-            logging.getLogger("mvn_jax").warning("%s", note)
+    elif is_path(data):
+        yield from Source(data, weights_column).pieces()
     elif _is_stream(data):
         yield from _stream_pieces(data, weights_column)
     elif isinstance(data, np.memmap):
@@ -92,23 +181,20 @@ def _unweighted_pieces(data: Any, weights_column: str | None) -> Iterator[Piece]
         yield _chunk(data, weights_column)
 
 
-def _is_stream(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return bool(data) and (
-            isinstance(data[0], Summary | Table) or len(getattr(data[0], "shape", ())) == 2
-        )
-    return isinstance(data, Iterable) and not (hasattr(data, "__array__") or isinstance(data, dict))
+def _table_pieces(table: Table) -> Iterator[Piece]:
+    if table.rows_only:  # so that the width is known, and can be refused, before any row is read
+        yield _chunk(np.empty((0, len(table.columns))), None)._replace(columns=table.labels)
+    for piece in table.pieces():
+        kind: Any = Summary if isinstance(piece, Moments) else Chunk
+        yield kind(*piece, table.labels)
 
 
 def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterator[Piece]:
     count, shapes = 0, set()
     for count, item in enumerate(stream, 1):  # noqa: B007
-        shapes.add(
-            getattr(item, "shape", None)
-            or (np.shape(item) if type(item) in (list, tuple) else None)
-        )
-        if isinstance(item, Summary | Chunk | Table) or is_path(item):
-            yield from _unweighted_pieces(item, weights_column)
+        shapes.add(getattr(item, "shape", np.shape(item) if type(item) in (list, tuple) else None))
+        if isinstance(item, Summary | Table) or is_path(item):
+            yield from _pieces(item, weights_column)
         else:
             yield _chunk(item, weights_column)
     shape = shapes.pop() if len(shapes) == 1 else None
@@ -120,50 +206,65 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
 
 
 def _mapped_pieces(data: np.memmap, weights_column: str | None) -> Iterator[Chunk]:
-    whole = _chunk(data, weights_column)
     mapping: Any = data
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
-    for chunk in split(whole):
+    for chunk in _chunk(data, weights_column).split():
         yield chunk
         # Pages that have been read would otherwise count as this process's memory.
         if data.mode == "r" and mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def split(chunk: Chunk, most_values: int | None = None) -> Iterator[Chunk]:
-    values, weights, columns = chunk
-    d = values.shape[1]
-    size = 2 * _chunk_rows(d) if most_values is None else -(-most_values // d)
-    for start in range(0, max(1, len(values)), size):
-        rows = slice(start, start + size)
-        yield Chunk(values[rows], None if weights is None else weights[rows], columns)
-
-
 def _chunk(data: Any, weights_column: str | None) -> Chunk:
-    values, columns = as_table(data)
-    values = np.asarray(values)
+    if isinstance(data, Chunk):
+        return data
+    values, _, columns, epsilon, _ = as_table(data)
+    chunk = Chunk(np.asarray(values), None, epsilon, columns)
     if weights_column is None:
-        return Chunk(values, None, columns)
-    if not is_frame(data) or columns is None or weights_column not in columns:
+        return chunk
+    if as_frame(data) is None or columns is None or weights_column not in columns:
         raise ValueError(f"the data have no column {weights_column!r} to take the weights from")
-    index = columns.index(weights_column)
-    weights = as_weights(values[:, index]).astype(np.float64)
-    return Chunk(np.delete(values, index, axis=1), weights, columns[:index] + columns[index + 1 :])
+    place = columns.index(weights_column)
+    others = chunk.select([j for j in range(len(columns)) if j != place])
+    return _weighted(others, as_weights(chunk.values[:, place]))
 
 
-def _with_weights(stream: Iterator[Piece], weights: Any) -> Iterator[Chunk]:
+def _weighted(chunk: Chunk, weights: Any) -> Chunk:
+    if chunk.weights is not None:
+        raise ValueError("the weights are given twice: to mvn.read, and again here")
+    return chunk._replace(weights=np.asarray(weights, np.float64))
+
+
+def _with_design(chunk: Chunk, design: Any) -> Chunk:
+    values, _, _, epsilon, _ = as_table(np.asarray(design))
+    joint = np.concatenate([values, chunk.values], axis=1, dtype=np.float64)
+    names = chunk.columns and (*(("covariate", j) for j in range(len(epsilon))), *chunk.columns)
+    return Chunk(joint, chunk.weights, np.concatenate([epsilon, chunk.epsilon]), names)
+
+
+def _beside(stream: Iterator[Piece], per_row: Any, name: str, join: Any) -> Iterator[Chunk]:
+    """Each chunk joined with its own rows of `per_row`."""
     seen = 0
     for piece in stream:
         if isinstance(piece, Summary):
-            raise ValueError("a Summary has no rows to weight; give the weights to summarize")
+            raise ValueError(
+                _NO_ROWS_IN_A_SUMMARY.format(name if name == "weights" else f"a {name}")
+            )
         start, seen = seen, seen + len(piece.values)
-        if seen <= len(weights):
-            yield piece._replace(weights=np.asarray(weights[start:seen], np.float64))
-    if seen != len(weights):
-        raise ValueError(
-            f"weights must have one entry per row: got {len(weights):,} for {seen:,} rows"
-        )
+        if seen <= len(per_row):
+            yield join(piece, per_row[start:seen])
+    check_length(name, len(per_row), seen)
+
+
+def check_length(name: str, length: int, rows: int) -> None:
+    if length != rows:
+        raise ValueError(f"{name} must have one entry per row: got {length:,} for {rows:,} rows")
+
+
+def _split(stream: Iterator[Piece]) -> Iterator[Piece]:
+    for piece in stream:
+        yield from [piece] if isinstance(piece, Summary) else piece.split()
 
 
 def _aligned(stream: Iterator[Piece]) -> Iterator[Piece]:
@@ -171,20 +272,16 @@ def _aligned(stream: Iterator[Piece]) -> Iterator[Piece]:
     names: Names = None
     width = 0
     for number, piece in enumerate(stream, 1):
-        count = len(piece.mean) if isinstance(piece, Summary) else piece.values.shape[1]
         if isinstance(piece, Chunk) and piece.values.shape == (0, 1) and piece.columns is None:
             continue  # an empty list says nothing about the width
+        count = len(piece.epsilon)
         names, width = names or piece.columns, width or count
         try:
-            order = column_order(piece.columns, count, names, width)
+            order = labels.column_order(piece.columns, count, names, width)
         except ValueError as error:
             raise ValueError(f"chunk {number} does not match those before it: {error}") from None
-        if isinstance(piece, Summary):
-            yield piece if order is None else piece.select(order)
-        else:
-            yield Chunk(
-                piece.values if order is None else piece.values[:, order], piece.weights, names
-            )
+        piece = piece if order is None else piece.select(order)
+        yield piece if isinstance(piece, Summary) else piece._replace(columns=names)
 
 
 def _joined(stream: Iterator[Piece]) -> Iterator[Piece]:
@@ -192,35 +289,16 @@ def _joined(stream: Iterator[Piece]) -> Iterator[Piece]:
     waiting: list[Chunk] = []
     rows = 0
     for piece in stream:
-        short = (
-            isinstance(piece, Chunk) and len(piece.values) < _chunk_rows(piece.values.shape[1]) // 4
-        )
+        enough = chunk_rows(len(piece.epsilon))
+        short = isinstance(piece, Chunk) and 0 < len(piece.values) < enough // 4
         if isinstance(piece, Chunk) and short:
             # An iterator may reuse its buffer for the next chunk.
             waiting.append(piece._replace(values=piece.values.copy(order="K")))
             rows += len(piece.values)
-        if waiting and (not short or rows >= _chunk_rows(waiting[0].values.shape[1])):
+        if waiting and (not short or rows >= enough):
             yield concatenate(waiting)
             waiting, rows = [], 0
         if not short:
             yield piece
     if waiting:
         yield concatenate(waiting)
-
-
-def concatenate(chunks: Sequence[Chunk]) -> Chunk:
-    chunks = [chunk for chunk in chunks if len(chunk.values)] or chunks[-1:]
-    if len(chunks) == 1:
-        return chunks[0]
-    weights = None
-    if any(chunk.weights is not None for chunk in chunks):
-        weights = np.concatenate([weights_of(chunk) for chunk in chunks])
-    return Chunk(np.concatenate([chunk.values for chunk in chunks]), weights, chunks[-1].columns)
-
-
-def weights_of(chunk: Chunk) -> np.ndarray:
-    return np.ones(len(chunk.values)) if chunk.weights is None else chunk.weights
-
-
-def _chunk_rows(d: int) -> int:
-    return max(CHUNK_VALUES // d, 8 * d)

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvn_jax._core.loop import History
+import mvn_jax as mvn
 from mvn_jax._display.tables import column_names
 from mvn_jax._extras import require
 from mvn_jax._io.text import printable
 from mvn_jax._results import Fit, Report
+from mvn_jax._solve.loop import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_POINTS = 3000
+_MOST_COLUMNS = 1000  # among which the most correlated pair is drawn
 
 
 def plot_convergence(fits: Mapping[str, Fit]) -> "Figure":
@@ -41,23 +43,29 @@ def plot_convergence(fits: Mapping[str, Fit]) -> "Figure":
     return figure
 
 
-def plot_verification(fit: Fit, report: Report, rows: np.ndarray | None) -> "Figure":
-    """The convergence, the Hessian's spectrum, and `rows` with the fitted ellipse."""
+def plot_verification(fit: Fit, report: Report, data: Any = None) -> "Figure":
+    """Draw the convergence, the Hessian's spectrum, and the fitted ellipses over some of `data`."""
+    rows = None if data is None else _some_rows(data, fit.width)
     figure = new_figure(14, 4.4)
-    convergence, spectrum, data = figure.subplots(1, 3)
+    convergence, spectrum, scatter = figure.subplots(1, 3)
     histories = {} if fit.history is None else {"fit": fit.history}
     if report.literal is not None:
         histories["literal formula, on the rows"] = report.literal.history
     _draw_gradients(convergence, histories)
     _draw_spectrum(spectrum, report)
-    names = [plain(name) for name in column_names(fit.columns, len(fit.cov))]
+    names = [plain(name) for name in column_names(fit.columns, fit.width)]
     mean = np.atleast_2d(fit.mean).mean(axis=0)
     if len(names) == 1:
-        _draw_density(data, rows, mean[0], np.sqrt(fit.cov[0, 0]), names[0])
+        _draw_density(scatter, rows, mean[0], float(np.mean(fit.sd)), names[0])
     else:
-        _draw_ellipses(data, rows, mean, fit, names)
+        _draw_ellipses(scatter, rows, mean, fit, names)
     figure.suptitle(f"Verdict: {report.verdict}")
     return figure
+
+
+def _some_rows(data: Any, d: int) -> np.ndarray | None:
+    sample = (data if isinstance(data, mvn.Dataset) else mvn.prepare(data)).sample
+    return None if sample is None else sample.values[:, -d:]
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -114,14 +122,18 @@ def _draw_density(axes: Any, rows: np.ndarray | None, mean: float, sd: float, na
 def _draw_ellipses(
     axes: Any, rows: np.ndarray | None, mean: np.ndarray, fit: Fit, names: list[str]
 ) -> None:
-    strength = np.where(np.tri(len(names), dtype=bool), -1, np.abs(fit.corr))
+    first = fit.gaussian.marginal(range(min(len(names), _MOST_COLUMNS)))
+    cov = np.reshape(first.cov, (-1, first.width, first.width)).mean(axis=0)
+    sd = np.sqrt(np.diag(cov))
+    corr = cov / np.outer(sd, sd)
+    strength = np.where(np.tri(len(corr), dtype=bool), -1, np.abs(corr))
     pair = np.array(np.unravel_index(strength.argmax(), strength.shape))
     if rows is not None:
         axes.plot(*rows[:: 1 + len(rows) // _MOST_POINTS, pair].T, ".", markersize=4, alpha=0.4)
     angle = np.linspace(0, 2 * np.pi, 200)
-    spreads, directions = np.linalg.eigh(fit.corr[np.ix_(pair, pair)])
+    spreads, directions = np.linalg.eigh(corr[np.ix_(pair, pair)])
     outline = (directions * np.sqrt(np.abs(spreads))) @ [np.cos(angle), np.sin(angle)]
-    outline *= np.sqrt(np.diag(fit.cov))[pair, None]
+    outline *= sd[pair, None]
     for share, style in [(0.5, "-"), (0.95, "--")]:
         radius = np.sqrt(-2 * np.log(1 - share))
         axes.plot(*(mean[pair, None] + radius * outline), style, color="C3", label=f"{share:.0%}")

@@ -1,25 +1,28 @@
 """Results as plain-text tables."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mvn_jax._core.model import CUSTOM
+from mvn_jax._arrays.wording import entry_names
 from mvn_jax._io.text import printable
-from mvn_jax._status import Status
+from mvn_jax._status import Status, Verdict
 
 MOST_ROWS = 60
 MOST_CORRELATIONS = 16
+_ALL_ROWS = 10_000
+_Z_95 = 1.959963984540054
 
 
 def table(rows: Iterable[Sequence[Any]], left: int = 1, most: int = 10**9) -> str:
     """Aligned columns: the first `left` to the left, and the others to the right."""
+    rows = list(rows)
+    if len(rows) > most + 2:
+        rows = [*rows[:most], [f"({len(rows) - most:,} more)"] + [""] * (len(rows[0]) - 1)]
     cells = [[_cell(value) for value in row] for row in rows]
-    if len(cells) > most + 2:
-        hidden = len(cells) - most
-        cells = [*cells[:most], [f"({hidden} more)"] + [""] * (len(cells[0]) - 1)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
         "  ".join(
@@ -39,89 +42,144 @@ def column_names(columns: Sequence[Any] | None, d: int) -> list[str]:
     return [str(name) for name in (range(d) if columns is None else columns)]
 
 
-def parameter_names(params: Any, columns: Sequence[Any] | None = None) -> list[str]:
-    """A name for every entry of a pytree. Given `columns`, they label the axes of that length."""
-    names = []
-    for path, leaf in jax.tree.leaves_with_path(params):
-        stem = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
-        axes = [
-            column_names(columns if columns and size == len(columns) else None, size)
-            for size in np.shape(leaf)
-        ]
-        for index in np.ndindex(np.shape(leaf)):
-            labels = ", ".join(axis[position] for axis, position in zip(axes, index, strict=True))
-            names.append(f"{stem}[{labels}]" if index else stem)
-    return names
-
-
-def parameter_table(fit: Any, errors: Any = None) -> str:
-    """The parameters with their standard errors; without those, all but the mean."""
-    params = fit.params
-    custom = fit.model == CUSTOM
-    trees = [params] if errors is None else [params, errors.params]
-    names = parameter_names(params, None if custom else fit.columns)
-    values = [np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in trees]
-    shown = values[0] != 0 if not custom else np.ones(len(names), bool)  # zeros are structural
-    if not custom:
-        shown &= np.concatenate(
-            [_worth_showing(key, params[key], errors is not None) for key in sorted(params)]
-        )
-    rows = [row for row, show in zip(zip(names, *values, strict=True), shown, strict=True) if show]
-    header = ["parameter", "estimate", "standard error"][: 1 + len(trees)]
-    return table([header, *rows], most=MOST_ROWS if errors is None else len(rows))
-
-
-def _worth_showing(key: str, value: Any, with_mean: bool) -> np.ndarray:
-    if key in ("cov", "precision", "factor_cov"):
-        return np.tri(len(value), dtype=bool).ravel()
-    return np.full(np.size(value), with_mean or key != "mean")
-
-
-def fit_text(fit: Any, more_columns: dict[str, Any] | None = None, errors: Any = None) -> str:
-    mean, d = np.atleast_2d(fit.mean).mean(axis=0), len(fit.cov)
-    names = column_names(fit.columns, d)
+def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
+    """It forms no matrix that is too large to show."""
+    d, names = fit.width, column_names(fit.columns, fit.width)
     counts = [counted(fit.rows_used, "row"), counted(d, "column")]
     if float(fit.n) != float(fit.rows_used):
         counts.append(f"total weight {float(fit.n):.7g}")
     if fit.missing_cells:
-        counts.append(
-            f"{counted(fit.missing_cells, 'missing cell')} in {counted(fit.patterns, 'pattern')}"
-        )
+        patterns = "" if fit.patterns is None else f" in {counted(fit.patterns, 'pattern')}"
+        counts.append(counted(fit.missing_cells, "missing cell") + patterns)
     if fit.empty_rows:
         counts.append(f"{counted(fit.empty_rows, 'empty row')} skipped")
-    by_column = {"column": names, "mean" if np.ndim(fit.mean) == 1 else "average mean": mean}
-    by_column |= {"sd": np.sqrt(np.diag(fit.cov))} | (more_columns or {})
-    parts = [
-        f"{fit.model} model: {Status(int(fit.status))} after {counted(fit.steps, 'step')}\n"
-        f"{', '.join(counts)}\n"
-        f"log-likelihood {float(fit.log_likelihood):.6f}, "
-        f"{counted(fit.n_parameters, 'parameter')}, "
+    lines = [
+        f"{fit.model} model: {Status(int(fit.status))} after {counted(fit.steps, 'step')}",
+        ", ".join(counts),
+        f"log-likelihood {float(fit.log_likelihood):.6f}, {counted(fit.n_parameters, 'parameter')}, "
         f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
-        table(
-            [list(by_column), *zip(*by_column.values(), strict=True)],
-            most=10**9 if more_columns else MOST_ROWS,
-        ),
     ]
-    if 1 < d <= MOST_CORRELATIONS:
-        corr = np.asarray(fit.corr)
-        heads = names if fit.columns is None else range(1, d + 1)  # names would be too wide
-        labels = names if fit.columns is None else map("{:>2} {}".format, heads, names)
-        rows = (
-            [label, *(f"{corr[i, j]:.3f}" if j <= i else "" for j in range(d))]
-            for i, label in enumerate(labels)
+    if (test := fit.test) is not None:
+        lines.append(f"against the unstructured fit: {test}")
+    by_column = {"column": names}
+    for name, values in {"mean": np.asarray(fit.mean), "sd": np.asarray(fit.sd)}.items():
+        by_column |= (
+            {name: values} if values.ndim == 1 else {f"average {name}": values.mean(axis=0)}
         )
-        parts.append(table([["correlation", *heads], *rows]))
-    if errors is not None or (fit.model != "unstructured" and fit.params is not None):
-        parts.append(parameter_table(fit, errors))
+    by_column |= more
+    rows = zip(*by_column.values(), strict=True)
+    parts = [
+        "\n".join(lines),
+        table([list(by_column), *rows], most=_ALL_ROWS if more else MOST_ROWS),
+    ]
+    if 1 < d <= MOST_CORRELATIONS and fit.sd.ndim == 1:
+        parts.append(_triangle("correlation", fit.corr, fit.columns))
+    parts += _parameter_tables(fit) if fit.params is not None else []
     if fit.maxima:
         found = ([f"{float(peak.log_likelihood):.6f}", peak.starts] for peak in fit.maxima)
         parts.append(table([["distinct maxima: log-likelihood", "starts"], *found]))
     return "\n\n".join(parts + _boundary_note(fit.zero_variances))
 
 
+def errors_text(errors: Any) -> str:
+    fit = errors.fit
+    names = entry_names(fit.params, fit._model.axis_labels(fit.columns))
+    estimates, spreads = (_flat(tree) for tree in (fit.params, errors.params))
+    shown = np.ones(len(names), bool)
+    if fit.model != "custom":  # what the model fixes has no error, and half a matrix is enough
+        shown = (spreads != 0) & _flat(
+            {key: _lower_half(key, value) for key, value in fit.params.items()}
+        )
+    reach = _Z_95 * spreads
+    rows = itertools.compress(
+        zip(names, estimates, spreads, estimates - reach, estimates + reach, strict=True), shown
+    )
+    return table(
+        [["parameter", "estimate", "standard error", "95% interval from", "to"], *rows],
+        most=_ALL_ROWS,
+    )
+
+
+def _parameter_tables(fit: Any) -> Iterator[str]:
+    label = fit._model.axis_labels(fit.columns)
+    params = jax.tree.map(np.asarray, fit.params)
+    if fit.model != "custom":
+        params = {key: value for key, value in params.items() if key not in ("mean", "cov")}
+        if "loadings" in params:
+            yield from _factor_tables(params, label)
+        if np.ndim(params.get("coefficients")) == 2:
+            yield _matrix(
+                "coefficients",
+                params.pop("coefficients").T,
+                fit.columns,
+                label("coefficients", 0, 0),
+            )
+    values = _flat(params)
+    if fit.model != "custom":  # zeros are structural
+        shown = (values != 0) & _flat(
+            {key: _lower_half(key, value) for key, value in params.items()}
+        )
+    else:
+        shown = np.ones(len(values), bool)
+    if len(places := np.flatnonzero(shown)):
+        rows = zip(entry_names(params, label, places[:MOST_ROWS]), values[places], strict=False)
+        hidden = [[f"({len(places) - MOST_ROWS:,} more)", ""]] * (len(places) > MOST_ROWS)
+        yield table([["parameter", "estimate"], *rows, *hidden])
+
+
+def _factor_tables(params: dict[str, Any], label: Any) -> Iterator[str]:
+    """It takes what it shows out of `params`."""
+    loadings, unique = params.pop("loadings"), params.pop("unique_variances")
+    d, k = loadings.shape
+    factors = label("loadings", 1, k) or [f"factor {j + 1}" for j in range(k)]
+    cells = np.column_stack([loadings, unique])[: MOST_ROWS + 3].astype(object)
+    cells[:, :k][cells[:, :k] == 0] = ""
+    yield _matrix("loadings", cells, label("loadings", 0, d), [*factors, "unique variance"], d)
+    if (cov := params.pop("factor_cov", None)) is not None:
+        sd = np.sqrt(np.diag(cov))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            yield _triangle(
+                "factor correlation", cov / np.outer(sd, sd), factors, {"variance": sd**2}
+            )
+
+
+def _matrix(title: str, cells: Any, rows: Any, heads: Any, count: int | None = None) -> str:
+    names = column_names(rows, count or len(cells))
+    body = [[name, *row] for name, row in zip(names, cells, strict=False)]
+    body += [[""] * len(body[0])] * (len(names) - len(body))
+    return table([[title, *heads], *body], most=MOST_ROWS)
+
+
+def _triangle(title: str, corr: Any, names: Any, more: Mapping[str, Any] | None = None) -> str:
+    corr, d, more = np.asarray(corr), len(corr), more or {}
+    heads = range(d) if names is None else range(1, d + 1)  # names would be too wide
+    labels = heads if names is None else map("{:>2} {}".format, heads, names)
+    rows = (
+        [
+            label,
+            *(f"{corr[i, j]:.3f}" if j <= i else "" for j in range(d)),
+            *(each[i] for each in more.values()),
+        ]
+        for i, label in enumerate(labels)
+    )
+    return table([[title, *heads, *more], *rows])
+
+
+def _lower_half(key: str, value: Any) -> np.ndarray:
+    is_symmetric = key in ("cov", "precision", "factor_cov", "left", "right")
+    return np.tri(len(value), dtype=bool) if is_symmetric else np.ones(np.shape(value), bool)
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0, bool), *map(np.ravel, jax.tree.leaves(tree))])
+
+
 def report_text(report: Any) -> str:
+    verdict = (
+        report.verdict if isinstance(report.verdict, str) else list(Verdict)[int(report.verdict)]
+    )
     rows = [
-        ["verdict", str(report.verdict)],
+        ["verdict", str(verdict)],
         ["gradient", f"{report.gradient_norm:.1e} (tolerance {report.tolerance:.1e})"],
         ["Hessian eigenvalues", f"{report.hessian_min:.6g} to {report.hessian_max:.6g}"],
     ]
@@ -130,12 +188,28 @@ def report_text(report: Any) -> str:
         rows.append(["gap to closed form", f"{report.gap:.1e} nats"])
     if report.literal is not None:
         rows.append(["literal formula", literal_text(report.literal)])
-    return "\n\n".join([table(rows, left=2), *report_notes(report)])
+    if verdict == Verdict.NOT_VERIFIED:
+        rows += [
+            ["failed", f"{name}: {detail}"]
+            for name, passed, detail in report.checks
+            if passed is False
+        ]
+    return "\n\n".join([table(rows, left=2), *_report_notes(report)])
 
 
-def report_notes(report: Any) -> list[str]:
-    flat = [f"Not identified: {_some(report.flat_parameters)}"] if report.flat_parameters else []
-    return flat + _boundary_note(report.zero_variances)
+def checks_text(report: Any) -> str:
+    words = {True: "pass", False: "FAIL", None: "skip"}
+    lines = table(([words[passed], name, detail] for name, passed, detail in report.checks), left=3)
+    return "\n\n".join([lines, *_report_notes(report), f"verdict: {report.verdict}"])
+
+
+def _report_notes(report: Any) -> list[str]:
+    named = {
+        "Not identified": report.flat_parameters,
+        "No parameters, as they move no cell": report.unused_parameters,
+    }
+    notes = [f"{title}: {_some(names)}" for title, names in named.items() if names]
+    return notes + _boundary_note(report.zero_variances)
 
 
 def literal_text(run: Any) -> str:
@@ -145,7 +219,11 @@ def literal_text(run: Any) -> str:
 
 
 def _boundary_note(names: Sequence[str]) -> list[str]:
-    return [f"Heywood case: the variance ran to zero for {_some(names)}"] if names else []
+    told = [
+        "a combination of the factors (factor_cov)" if name == "factor_cov" else name
+        for name in names
+    ]
+    return [f"Heywood case: the variance ran to zero for {_some(told)}"] if names else []
 
 
 def _some(names: Sequence[str], limit: int = 20) -> str:

@@ -40,6 +40,36 @@ def each(function: Callable[[Any], PyTree], items: Any) -> PyTree:
     return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *map(function, items))
 
 
+def collect(function: Callable[[Any], PyTree], wanted: Callable[..., Any], most: int) -> Any:
+    """The stacked results for 0, 1, ..., and their count.
+
+    After each, `wanted(index, result, first result)` may raise that count, up to `most`. Under a
+    transformation the stack has `most` entries, and the first fills the unused ones.
+    """
+    if most == 1 or not is_staging():
+        results, count = [], 1
+        while (index := len(results)) < count:
+            results.append(function(index))
+            count = most == 1 or min(max(count, int(wanted(index, results[-1], results[0]))), most)
+        return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *results), int(count)
+
+    def add(state: Any) -> Any:
+        index, count, stack = state
+        result = function(index)
+        fills = (jnp.arange(most) == index) | (index == 0)
+        stack = jax.vmap(lambda fill, old: choose(fill, result, old))(fills, stack)
+        return index + 1, jnp.clip(wanted(index, result, pick(stack, 0)), count, most), stack
+
+    function = jax.jit(function)  # so that it is traced only once
+    index, shapes = jnp.int32(0), jax.eval_shape(function, jnp.int32(0))
+    blank = jax.tree.map(lambda part: jnp.zeros((most, *part.shape), part.dtype), shapes)
+    return repeat(lambda state: state[0] < state[1], add, (index, index + 1, blank))[:0:-1]
+
+
+def pick(stack: State, index: Any) -> State:
+    return jax.tree.map(lambda leaf: namespace(leaf, index).asarray(leaf)[index], stack)
+
+
 def choose(condition: Scalar, chosen: State, otherwise: State) -> State:
     if isinstance(condition, jax.Array):
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
@@ -49,11 +79,14 @@ def choose(condition: Scalar, chosen: State, otherwise: State) -> State:
 def while_loop(
     condition: Callable[[State], Any], body: Callable[[State], State], state: State
 ) -> State:
-    return lax.while_loop(condition, body, _settled(body, state))
+    return lax.while_loop(
+        condition, lambda old: varying_like(body(old), old), _settled(body, state)
+    )
 
 
 def fori_loop(count: Any, body: Callable[[Any, State], State], state: State) -> State:
-    return lax.fori_loop(0, count, body, _settled(lambda state: body(0, state), state))
+    state = _settled(lambda state: body(0, state), state)
+    return lax.fori_loop(0, count, lambda turn, old: varying_like(body(turn, old), old), state)
 
 
 def switch(index: Scalar, branches: Sequence[Callable[..., Any]], *operands: PyTree) -> Any:

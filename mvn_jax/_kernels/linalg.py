@@ -1,15 +1,16 @@
 """Triangular algebra that serves NumPy and JAX arrays alike, with any batch axes."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-from scipy.linalg import blas, lapack
+from scipy.linalg import blas, eigh_tridiagonal, lapack
 
 from mvn_jax._kernels import triangular
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._kernels.threads import serial_unless_large
 from mvn_jax._types import Array
 
@@ -40,6 +41,14 @@ def times_transpose(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d 
         columns = jnp.unstack(root, axis=-1)
         return functools.reduce(jnp.add, (c[..., :, None] * c[..., None, :] for c in columns))
     return jnp.matmul(root, root.mT, precision="highest")
+
+
+def formed(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d d"]:
+    """`times_transpose` for an eager caller: one compiled call, and none for NumPy."""
+    return times_transpose(root) if isinstance(root, np.ndarray) else _formed(root)
+
+
+_formed = jax.jit(plain_rules(times_transpose))
 
 
 def rows_times(rows: Float[Array, "... d"], matrix: Float[Array, "... d k"]) -> Array:
@@ -92,12 +101,15 @@ def solve_lower(
             known = lower[..., j, None, :j] @ solved[..., :j, :]
             solved[..., j, :] = (right[..., j, :] - known[..., 0, :]) / lower[..., j, j, None]
         return solved
-    with serial_unless_large(right):
+    with serial_unless_large(max(lower.size, right.size)):
         return blas.get_blas_funcs("trsm", [lower, right])(1.0, lower.T, right, trans_a=True)
 
 
 def invert_lower(lower: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     xp = namespace(lower)
+    if xp is np and lower.ndim == 2 and lower.size and diagonal(lower).all():  # a third of the work
+        with serial_unless_large(lower):
+            return np.tril(lapack.get_lapack_funcs("trtri", [lower])(lower.T)[0].T)
     identity = xp.eye(lower.shape[-1], dtype=lower.dtype)
     return solve_lower(lower, xp.broadcast_to(identity, lower.shape))
 
@@ -132,6 +144,31 @@ def thin_svd(tall: Float[Array, "*batch d k"]) -> tuple[Array, Array, Array]:
     """U, s and V^T."""
     with serial_unless_large(tall):
         return namespace(tall).linalg.svd(tall, full_matrices=False)
+
+
+def eigh(matrix: Float[Array, "d d"]) -> tuple[Array, Array]:
+    """Eigenvalues in rising order, and their vectors as columns. NaN gives NaN."""
+    if isinstance(matrix, np.ndarray) and not np.isfinite(matrix).all():
+        return np.full_like(matrix[0], np.nan), np.full_like(matrix, np.nan)
+    with serial_unless_large(matrix):
+        return namespace(matrix).linalg.eigh(matrix)
+
+
+def tridiagonal_ends(diagonal: Array, beside: Array, count: Any) -> tuple[Array, Array]:
+    """The lowest and the highest eigenpair of the first `count` rows of a tridiagonal matrix."""
+    if isinstance(diagonal, np.ndarray):
+        vectors = np.zeros((len(diagonal), 2), diagonal.dtype)
+        if not np.isfinite(diagonal + beside).all():
+            return vectors[0] + np.nan, vectors
+        values, found = eigh_tridiagonal(diagonal[:count], beside[: count - 1])
+        vectors[:count] = found[:, [0, -1]]
+        return values[[0, -1]], vectors
+    # The other rows get the average, which lies between the two ends.
+    index = jnp.arange(len(diagonal))
+    diagonal = jnp.where(index < count, diagonal, diagonal.sum() / count)
+    beside = jnp.where(index < count - 1, beside, 0)[:-1]
+    values, vectors = eigh(jnp.diag(diagonal) + jnp.diag(beside, 1) + jnp.diag(beside, -1))
+    return values[np.array([0, -1])], vectors[:, np.array([0, -1])]
 
 
 def put(array: Array, index: object, values: object) -> Array:

@@ -60,3 +60,15 @@ def constant(tree: PyTree) -> PyTree:
     return jax.tree.map(
         lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, tree
     )
+
+
+def cast(tree: PyTree, dtype: Any) -> PyTree:
+    """With its floating-point arrays in this dtype."""
+
+    def convert(leaf: Any) -> Any:
+        kind = getattr(leaf, "dtype", dtype)
+        return (
+            leaf if kind == dtype or not jnp.issubdtype(kind, jnp.floating) else leaf.astype(dtype)
+        )
+
+    return jax.tree.map(convert, tree)

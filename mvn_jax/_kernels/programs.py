@@ -8,41 +8,70 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mvn_jax._kernels.modes import is_staging, namespace, plain_rules
+from mvn_jax._kernels.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._kernels.threads import serial_unless_large
 from mvn_jax._types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A program keeps up to 600 memory maps, and Linux ends a process at 65,530.
 _MOST_PROGRAMS = 48
-# Up to this many values in its arguments, a program takes longer to optimize than to run.
+# Up to this many values in its matrices, a program takes longer to optimize than to run.
 _SMALL = 2**13
 
 _compiling_process: list[int] = []
 
 
-def program(function: Function) -> Function:
+def program(function: Function, to_numpy: bool = True) -> Function:
     """`jit`, with static keyword arguments. An eager call gives its results as NumPy arrays."""
 
     @functools.wraps(function)
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
-        eager = not is_staging() and not any(isinstance(x, jax.core.Tracer) for x in leaves)
+        eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
         shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
         refuse_forked_child()
-        results = _jitted(function, structure, shapes, tuple(static.items()), eager)(*leaves)
-        return jax.tree.map(np.asarray, results) if eager else results
+        compiled = _jitted(function, structure, shapes, tuple(static.items()), eager)
+        if not (eager and to_numpy):
+            return compiled(*leaves)
+        width = max((shape[-1] for shape, _ in shapes if len(shape) > 1), default=0)
+        with serial_unless_large(width * width):  # XLA's calls of LAPACK are SciPy's
+            return jax.tree.map(np.asarray, compiled(*leaves))
 
     return call  # type: ignore[return-value]
 
 
-def numpy_or_program(function: Function) -> Function:
+def device_program(function: Function) -> Function:
+    """A `program` whose results stay where they are."""
+    return program(function, to_numpy=False)
+
+
+def numpy_or_program(function: Function, to_numpy: bool = True) -> Function:
     """For a function that serves both kinds of array: NumPy's need no compilation."""
+    compiled = program(function, to_numpy)
+
+    @functools.wraps(function)
+    def call(*args: PyTree, **static: Hashable) -> PyTree:
+        if namespace(args) is not np:
+            return compiled(*args, **static)
+        with jax.core.eval_context():
+            return function(*args, **static)
+
+    return call  # type: ignore[return-value]
+
+
+def in_place(function: Function) -> Function:
+    """As `numpy_or_program`, for results with an entry for each row, which stay on their device."""
+    return numpy_or_program(function, to_numpy=False)
+
+
+def python_or_program(function: Function) -> Function:
+    """For a function that calls programs: Python runs it, unless it has to be traced whole."""
     compiled = program(function)
 
     @functools.wraps(function)
     def call(*args: PyTree, **static: Hashable) -> PyTree:
-        return (function if namespace(args) is np else compiled)(*args, **static)
+        return (compiled if is_staging() or is_traced(args) else function)(*args, **static)
 
     return call  # type: ignore[return-value]
 
@@ -70,6 +99,6 @@ def _jitted(
     options: dict[str, Any] = {}
     if eager and jax.__version_info__ < (0, 11):  # half the time; later releases lack the choice
         options["xla_cpu_use_fusion_emitters"] = False
-    if eager and sum(int(np.prod(shape)) for shape, _ in shapes) <= _SMALL:
+    if eager and sum(int(np.prod(shape)) for shape, _ in shapes if len(shape) > 1) <= _SMALL:
         options["xla_backend_optimization_level"] = 0
     return jax.jit(plain_rules(flat), compiler_options=options or None)

@@ -6,7 +6,8 @@ import numpy as np
 
 from mvn_jax._kernels.linalg import probes, row_norms, solve_lower
 from mvn_jax._kernels.modes import namespace
-from mvn_jax._types import Array
+from mvn_jax._status import Status
+from mvn_jax._types import Array, Matrix, Scalar, Vector
 
 BEST_TOLERANCE = 1e-10
 WORST_TOLERANCE = 2e-3  # noise above this is the status "precision limit"
@@ -39,12 +40,14 @@ def magnitudes(mean: Array, spread: Array) -> Array:
     return xp.hypot(spread, 0.4 * xp.abs(mean).reshape(-1, len(spread)).max(axis=0))
 
 
-def resolution(dtype: Any) -> float:
-    """Columns that agree to this relative error are collinear.
+def resolution(eps: Scalar) -> Scalar:
+    """Columns stored with this machine epsilon are collinear if they agree to this relative error.
 
-    It is ten roundings, but no finer than the 15 digits that spreadsheets write.
+    It is ten roundings, but no finer than the 15 digits that spreadsheets write. 16-bit numbers
+    get two, as ten would take ordinary correlations for collinearity.
     """
-    return max(5 * epsilon(dtype), 5e-14)
+    xp = namespace(eps)
+    return xp.where(eps > 1e-5, eps, xp.maximum(5 * eps, 5e-14))
 
 
 def one_pass_limit(dtype: Any) -> float:
@@ -60,6 +63,41 @@ def squaring_limit(dtype: Any) -> float:
     return max(30.0, epsilon(dtype) ** (-1 / 6))
 
 
-def default_tolerance(noise: Array, dtype: Any) -> Array:
-    """The gradient norm to stop at, given the size of its rounding error."""
-    return (8 * noise + 16 * epsilon(dtype)).clip(BEST_TOLERANCE, WORST_TOLERANCE)
+def gradient_floor(noise: Scalar, dtype: Any) -> Scalar:
+    """The least gradient norm that can be asked for, given the size of its rounding error."""
+    return (8 * noise + 16 * epsilon(dtype)).clip(max=WORST_TOLERANCE)
+
+
+def default_tolerance(noise: Scalar, dtype: Any) -> Scalar:
+    return gradient_floor(noise, dtype).clip(BEST_TOLERANCE)
+
+
+def singularity_limit(dtype: Any) -> float:
+    """Where a covariance or its inverse is formed, columns that agree to this are collinear."""
+    return (epsilon(dtype) / 2 / WORST_TOLERANCE) ** 0.5
+
+
+def rank_obstacle(
+    mean: Vector, root: Matrix, freedom: Scalar, eps: Vector, spread: Vector
+) -> Scalar:
+    """The status that no free covariance can get past; CONVERGED if there is none.
+
+    `root` is that of residuals with so many degrees of `freedom`. They come from columns with this
+    mean and spread, which were stored with the machine epsilon `eps`.
+    """
+    xp, own = namespace(root, mean), epsilon(root.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        finest = resolution(eps).astype(root.dtype)
+        coarseness = finest / finest.max()
+        growth = amplification(root, magnitudes(mean, spread) * coarseness)
+    status = xp.where(growth * own > 2 * WORST_TOLERANCE, Status.PRECISION_LIMIT.value, 0)
+    singular = (freedom < len(root)) | (growth * finest.max() > 1)
+    status = xp.where(singular, Status.NO_MAXIMUM.value, status)
+    return xp.where(out_of_range(mean, spread), Status.NON_FINITE.value, status)
+
+
+def out_of_range(mean: Vector, spread: Vector) -> Scalar:
+    """Whether a variance overflows, or is so small that its rounding errors underflow."""
+    xp, limits = namespace(mean, spread), np.finfo(spread.dtype)
+    underflows = (spread > limits.eps * xp.abs(mean)) & (spread < np.sqrt(limits.tiny / limits.eps))
+    return (~xp.isfinite(spread + mean) | underflows).any()

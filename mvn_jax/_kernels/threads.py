@@ -39,4 +39,9 @@ def serial_blas() -> Iterator[None]:
 
 
 def serial_unless_large(matrix: Any) -> contextlib.AbstractContextManager[None]:
-    return serial_blas() if 2**13 <= matrix.size <= 2**22 else contextlib.nullcontext()
+    """For work on this matrix, or on one of so many entries."""
+    return (
+        serial_blas()
+        if 2**13 <= getattr(matrix, "size", matrix) <= 2**22
+        else contextlib.nullcontext()
+    )

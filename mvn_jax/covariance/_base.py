@@ -16,7 +16,7 @@ from mvn_jax._kernels.forms import Either, Form, count_of
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.widths import usual_widths
-from mvn_jax._likelihood import log_density
+from mvn_jax._likelihood import Pooled, log_density
 from mvn_jax._types import Array, Names, PyTree, pytree
 
 Rows = Float[Array, "... d"]
@@ -120,6 +120,9 @@ class Structure(Form):
             return self.batch_total(residuals)
         form = self._form_for(residuals, widths)
         return sums.total(log_density, form, residuals, is_sorted=widths is not None)
+
+    def pooled_total(self, residuals: Pooled) -> Array | None:
+        return None
 
     def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
         """`function(form, residuals, mask)` for rows (n, d), of a matrix without batch axes."""

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jaxtyping import Float
 
-from mvn_jax._kernels import gaps, linalg
+from mvn_jax._kernels import control, gaps, linalg
 from mvn_jax._kernels.forms import Either, Form
 from mvn_jax._kernels.modes import constant, namespace, plain_rules
+from mvn_jax._likelihood import Pooled, log_density
 from mvn_jax._types import Array, pytree
 from mvn_jax.covariance._base import Cholesky, Indices, Mask, Rows, Structure, Terms
 
@@ -35,6 +36,15 @@ class Dense(Structure):
             return super().terms(residuals, mask)
         return _Inverse(*invert(self.matrix)).terms(residuals)
 
+    def pooled_total(self, residuals: Pooled) -> Array | None:
+        """For a few long rows, as of a Gaussian process, with no product of two large matrices."""
+        data = residuals.data
+        if self.batch_shape or 4 * len(data.values) > self.width:
+            return None
+        rows, (inverse, log_det) = data.values - data.ones * residuals.mean, invert(self.matrix)
+        distances = (self._solve(constant(inverse), rows) * rows).sum(axis=-1)
+        return log_density(data.n * self.width, data.n * log_det, data.weights @ distances)
+
     def form(self) -> Form:
         return _Inverse(*invert(self.matrix))
 
@@ -51,7 +61,22 @@ class Dense(Structure):
         return gaps.Listed.of(corr, *invert(corr), spread, widths)
 
     def solve(self, rows: Rows) -> Rows:
-        return linalg.rows_times(rows, invert(self.matrix)[0])
+        return self._solve(invert(constant(self.matrix))[0], rows)
+
+    def _solve(self, inverse: Array, rows: Rows) -> Rows:
+        """Its derivatives cost d^2 for each row, where those of the inverse would cost d^3."""
+        if namespace(self, rows) is not jax.numpy:
+            return linalg.rows_times(rows, inverse)
+        symmetric = (self.matrix + self.matrix.mT) / 2
+        shape = jax.numpy.broadcast_shapes(rows.shape, inverse.shape[:-1])
+        return jax.lax.custom_linear_solve(
+            lambda rows: linalg.rows_times(rows, symmetric),
+            control.varying_like(
+                jax.numpy.broadcast_to(rows, shape).astype(inverse.dtype), inverse
+            ),
+            lambda _, rows: linalg.rows_times(rows, inverse),
+            symmetric=True,
+        )
 
 
 @pytree
@@ -78,6 +103,13 @@ class Precision(Structure):
 
     def form(self) -> Form:
         return _Inverse(self.inverse, -invert(self.inverse)[1])
+
+    def pooled_total(self, residuals: Pooled) -> Array | None:
+        if self.batch_shape:
+            return None
+        n, symmetric = residuals.data.n, (self.inverse + self.inverse.T) / 2
+        distance = (symmetric * residuals.scatter()).sum()
+        return log_density(n * self.width, -n * invert(self.inverse)[1], distance)
 
     def inverse_diagonal(self) -> Array:
         return linalg.diagonal(self.inverse)

@@ -10,6 +10,7 @@ from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.forms import Form
 from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._likelihood import Pooled, log_density
 from mvn_jax._types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
 
@@ -47,6 +48,12 @@ class Diagonal(Structure):
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         return self.form()
+
+    def pooled_total(self, residuals: Pooled) -> Array | None:
+        if self.batch_shape:
+            return None
+        (precisions, logs), n = reciprocal_and_log(self.variances), residuals.data.n
+        return log_density(n * self.width, n * logs.sum(), residuals.squares() @ precisions)
 
     def scale_tril(self) -> Array:
         return linalg.diagonal_matrix(self.variances**0.5)
@@ -94,8 +101,8 @@ class _Reciprocal(Structure):
 def reciprocal_and_log(variances: Array) -> tuple[Array, Array]:
     """Taken relative to their own value, as second derivatives would overflow at 1e-160."""
     xp, unit = namespace(variances), constant(variances)
-    ratio = variances / unit
-    return 1 / ratio / unit, xp.log(ratio) + xp.log(unit)
+    ratio = variances * (reciprocal := 1 / unit)
+    return reciprocal / ratio, xp.log(ratio) + xp.log(unit)
 
 
 def _scale(spread: Array, rows: Array) -> Array:

@@ -19,6 +19,7 @@ from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.forms import Form
 from mvn_jax._kernels.linalg import rows_times
 from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._likelihood import Pooled, log_density
 from mvn_jax._types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._diagonal import Diagonal, reciprocal_and_log
@@ -66,6 +67,15 @@ class LowRank(Structure):
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         return self._pivoted()
+
+    def pooled_total(self, residuals: Pooled) -> Array | None:
+        if self.batch_shape:
+            return None
+        form, data = self._pivoted().woodbury(None), residuals.data
+        projected = residuals.times(form.precisions[:, None] * self.factor)
+        correction = form.correction(projected, residuals.columns(form.pivots))
+        distance = residuals.squares() @ form.precisions + (data.weights * correction).sum()
+        return log_density(data.n * self.width, data.n * form.log_det, distance)
 
     def diagonal(self) -> Array:
         return linalg.squared_norms(self.factor) + self.variances
@@ -203,13 +213,17 @@ class _Woodbury(Form):
         return len(self.factor)
 
     def terms(self, residuals: Rows, mask: None = None) -> Terms:
-        u, surprise = self._explain(residuals)
         plain = (residuals * residuals * self.precisions).sum(axis=-1)
-        return self.log_det, plain - linalg.squared_norms(u) + linalg.squared_norms(surprise)
+        return self.log_det, plain + self.correction(*self._parts(residuals))
+
+    def correction(self, projected: Array, at_pivots: Array) -> Array:
+        """What the factors change in the distance that the noise alone would give."""
+        u, surprise = self._explain(projected, at_pivots)
+        return linalg.squared_norms(surprise) - linalg.squared_norms(u)
 
     def scores(self, residuals: Rows) -> tuple[Array, Array]:
         """The expected z given all columns, and S^-1 r in the pivots."""
-        u, surprise = self._explain(residuals)
+        u, surprise = self._explain(*self._parts(residuals))
         pull = rows_times(surprise, self.pivot_whitener)
         return rows_times(u + rows_times(pull, self.loadings), self.whitener), pull
 
@@ -226,10 +240,13 @@ class _Woodbury(Form):
             self.factor.dtype
         )
 
-    def _explain(self, residuals: Rows) -> tuple[Array, Array]:
+    def _parts(self, residuals: Rows) -> tuple[Array, Array]:
+        return rows_times(residuals * self.precisions, self.factor), _pick(residuals, self.pivots)
+
+    def _explain(self, projected: Array, at_pivots: Array) -> tuple[Array, Array]:
         """The expected u, and the whitened surprise in the pivots."""
-        u = rows_times(rows_times(residuals * self.precisions, self.factor), self.whitener.mT)
-        surprise = _pick(residuals, self.pivots) - rows_times(u, self.loadings.mT)
+        u = rows_times(projected, self.whitener.mT)
+        surprise = at_pivots - rows_times(u, self.loadings.mT)
         return u, rows_times(surprise, self.pivot_whitener.mT)
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import signal
@@ -13,8 +12,7 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample
 from mvn_jax._cli import main
-from mvn_jax._data import reader
-from mvn_jax._kernels import distances
+from mvn_jax._kernels import blas, distances
 from tests.support import ROOT, assert_close, expected, python, shared_path
 
 FRAME = pd.DataFrame(sample(80, 4), columns=list("abcd"))
@@ -45,7 +43,8 @@ def test_real_files(run, command, name, options):
     assert (result["columns"], result["n"]) == (entry["columns"], entry["n_rows_with_data"])
     for key, wanted in [("mean", "mean"), ("cov", "cov"), ("log_likelihood", "loglik")]:
         np.testing.assert_allclose(result[key], entry["computed"][wanted], rtol=1e-8)
-    assert all(check["passed"] for check in result.get("checks", []))
+    if command == "verify":
+        assert [check["passed"] for check in result["checks"]] == [True] * 15
 
 
 def test_fit_says_what_it_read(run):
@@ -59,17 +58,17 @@ def test_fit_says_what_it_read(run):
 
 def test_verify_without_a_file_and_with_another_optimizer(run):
     status, out, _ = run("verify", "--optimizer", "adam:learning_rate=0.1")
-    assert (status, out.count("pass  ")) == (0, 14)
+    assert (status, out.count("pass  ")) == (0, 15)
     status, out, _ = run("verify", "--optimizer", "sgd", "--max-steps", 9)
     assert status == 1 and "FAIL  so does an independent run" in out and "not verified" in out
 
 
 def test_verify_fails_on_a_corrupted_summary(run, monkeypatch):
-    honest = reader.summarize_array
+    honest = blas.summarize_array
     monkeypatch.setattr(
-        reader,
+        blas,
         "summarize_array",
-        lambda *args: dataclasses.replace(honest(*args), mean=honest(*args).mean + 1e-4),
+        lambda *args: honest(*args)._replace(mean=honest(*args).mean + 1e-4),
     )
     status, out, _ = run("verify", "rows.csv")
     assert status == 1 and "FAIL  so does an independent run" in out
@@ -194,3 +193,43 @@ def test_help_loads_no_jax():
     code = "import atexit, sys; atexit.register(lambda: print('jax' in sys.modules))\n"
     code += "from mvn_jax._cli import main; main(['--help'])"
     assert python("-c", code).endswith("False\n")
+
+
+def test_covariates_and_structures(run):
+    arguments = "fit", "rows.csv", "--covariates", "A,b", "--json"
+    status, result, _ = run(*arguments)
+    design = np.c_[np.ones(80), FRAME[["a", "b"]]]
+    wanted = np.linalg.lstsq(design, FRAME[["c", "d"]])[0]
+    assert (status, result["columns"]) == (0, ["c", "d"])
+    assert_close(np.array(result["params"]["coefficients"]), wanted, 1e-9)
+    for text, model in [
+        ("toeplitz:heterogeneous", mvn.models.toeplitz(heterogeneous=True)),
+        ("kronecker:2,2", mvn.models.kronecker(2, 2)),
+    ]:
+        result = run("fit", "rows.csv", "--model", text, "--json")[1]
+        assert result["log_likelihood"] == pytest.approx(mvn.fit(FRAME, model).log_likelihood)
+
+
+def test_benchmark_takes_a_file_and_optimizers_by_name(run, tmp_path):
+    (tmp_path / "mine.py").write_text("import optax\ndef heavy(rate): return optax.sgd(rate, 0.5)")
+    names = ["mine:heavy", "contrib.muon:learning_rate=0.01"]
+    options = ["--data", "rows.csv", "--coordinates", "local", "--max-steps", 200, "-o", "out"]
+    status, result, err = run("benchmark", *(f"--optimizer={n}" for n in names), *options, "--json")
+    mine, muon = result["records"][:2]
+    assert (status, mine["status"], muon["optimizer"]) == (0, "converged", names[1])
+    assert muon["gap"] < muon["history"]["gap"][0] and "100%" in err
+    assert (tmp_path / "out" / "complete.png").exists()
+    assert "cannot load" in run("benchmark", "--optimizer", "mine:light")[2]
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(run, tmp_path):
+    def output(cache):
+        environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+        return python("-m", "mvn_jax", "fit", tmp_path / "rows.csv", env=environment)
+
+    first = output(tmp_path / "cache")
+    entries = list((tmp_path / "cache").rglob("*-cache"))
+    assert entries
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:50])
+    assert output(tmp_path / "cache") == output(tmp_path / "rows.csv") == first

@@ -171,3 +171,8 @@ def test_wide_structures_never_form_the_matrix(make_structure, masked):
 def test_bad_structures_are_named(cov, message):
     with pytest.raises(ValueError, match=message):
         mvn.logpdf(np.ones((5, 3)), np.zeros(3), cov)
+
+
+def test_jit_cannot_take_one_structure_for_another():
+    shapes = [jax.tree.structure(make(name)) for name in NAMES if name != "low rank, no noise"]
+    assert all(shapes.count(shape) == 1 for shape in shapes)

@@ -10,14 +10,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
+from tests.support import largest_exchange
 
 ROWS = 1e6 + sample(300, 3)
 GAPS = np.vstack([ROWS[:100], with_gaps(ROWS[100:], 0.2)])
+REGRESSION = mvn.models.diagonal(mean=mvn.Linear(["a"], intercept=True))
 
 
-def outcome(data):
+def outcome(data, model=None):
     try:
-        fit = mvn.fit(data)
+        fit = mvn.fit(data, model)
     except ValueError as error:
         return str(error)
     return [int(fit.n), np.asarray(fit.cov).tolist()]
@@ -30,7 +32,13 @@ if __name__ == "__main__":
     share = [slice(0, 100), slice(0, 0), slice(100, None)][process]
     frame = pd.DataFrame(ROWS[share], columns=list("abc"))
     sharding = NamedSharding(jax.make_mesh((3,), ("rows",)), PartitionSpec("rows"))
+    own = np.split(GAPS - 1e6, 3)[process]
+    spanning = jax.make_array_from_process_local_data(sharding, own)
+    program = jax.jit(lambda rows: mvn.fit(rows, mask=rows == rows).cov).lower(spanning).compile()
     results = {
+        "global gaps": outcome(spanning),
+        "exchange": largest_exchange(program),
+        "regression": outcome(frame.assign(c=GAPS[share, 2]), REGRESSION),
         "complete": outcome(frame[list("cba")] if process == 2 else frame),
         "no files": outcome([] if process == 1 else ROWS[share]),
         "gaps": outcome(GAPS[share]),

@@ -3,9 +3,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 
 import mvn_jax as mvn
-from tests.data.host_process import GAPS, ROWS
+from tests.data.host_process import GAPS, REGRESSION, ROWS
 from tests.support import assert_close, python
 
 
@@ -27,10 +28,14 @@ def test_three_processes_with_unequal_shares_get_the_same_fit():
         ("local", ROWS, 1e-9),
         ("gaps", GAPS, 1e-8),
         ("global", ROWS, 1e-5),
+        ("global gaps", GAPS, 1e-5),
     ]:
         wanted = mvn.fit(rows)
         assert first[name][0] == wanted.n
         assert_close(np.array(first[name][1]), wanted.cov, tolerance)
+    frame = pd.DataFrame(np.c_[ROWS[:, :2], GAPS[:, 2]], columns=list("abc"))
+    assert_close(np.array(first["regression"][1]), mvn.fit(frame, REGRESSION).cov, 1e-8)
+    assert 0 < first["exchange"] <= 8 * 3**2
     assert first["bad"].startswith("process 1: the value at row index 0, column 0, is infinite")
     assert "same rows" in first["same"]
     assert first["verdict"] == "global maximum"

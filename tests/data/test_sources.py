@@ -4,7 +4,8 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
-from mvn_jax._data import reader, sources
+from mvn_jax._data import chunks, reader, sources
+from mvn_jax._data.needs import Needs
 from tests.support import assert_close
 
 ROWS = sample(3000, 3)
@@ -14,7 +15,7 @@ COV = np.cov(ROWS.T, bias=True)
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sources, "CHUNK_VALUES", 600)
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 600)
 
 
 def test_paths_of_every_kind_are_matched_by_name(tmp_path):
@@ -40,16 +41,16 @@ def test_memory_maps(tmp_path):
 
 
 def test_an_iterator_may_reuse_its_buffer_and_vary_its_length(compilations):
-    def chunks():
+    def refilled():
         buffer = np.empty((3000, 3))
         for chunk in np.split(ROWS, [0, 1, 3, 40, 41, 900, 1000, 2999]):
             buffer[: len(chunk)] = chunk
             yield buffer[: len(chunk)]
 
-    assert_close(mvn.closed_form(chunks()).cov, COV, 1e-13)
+    assert_close(mvn.closed_form(refilled()).cov, COV, 1e-13)
     weights = np.arange(3000) % 3
     assert_close(
-        mvn.closed_form(chunks(), weights=weights).cov,
+        mvn.closed_form(refilled(), weights=weights).cov,
         np.cov(ROWS.T, bias=True, fweights=weights),
         1e-13,
     )
@@ -69,7 +70,7 @@ def test_weights_from_a_column(tmp_path):
 
 def test_bad_streams_name_the_place():
     late = np.vstack([ROWS, [[0, np.inf, 0]]])
-    for chunks, message in [
+    for stream, message in [
         ([ROWS, ROWS[:, :2]], "chunk 2 .* expected 3 columns, found 2"),
         ([FRAME, FRAME.rename(columns={"c": "z"})], "chunk 2 .*'z'"),
         (np.array_split(late, 7), "row index 3000, column 1"),
@@ -77,14 +78,12 @@ def test_bad_streams_name_the_place():
         ([], "empty"),
     ]:
         with pytest.raises(ValueError, match=message):
-            mvn.fit(iter(chunks))
+            mvn.fit(iter(stream))
 
 
 def test_a_stream_with_few_patterns_takes_bounded_memory():
-    state = reader.Reader(
-        complete_only=False, keep_rows=False, sample_values=0, shortened_size=3000
-    )
-    state.read((with_gaps(ROWS, 0.2, seed) for seed in range(30)), None)
+    stream = sources.Source(with_gaps(ROWS, 0.2, seed) for seed in range(30))
+    state = reader.Reader(Needs(), shortened_size=3000).read(stream.pieces())
     assert state.used_rows > 80_000
     assert sum(len(chunk.values) for chunk in state.kept) < 2500
 

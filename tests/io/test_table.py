@@ -291,7 +291,7 @@ def test_notes_and_profile_are_whole_after_one_pass(tmp_path):
 def test_options_are_spelled_for_the_reader_and_cells_are_not(tmp_path):
     with pytest.raises(ValueError) as caught:
         read(save(tmp_path, "--exclude,b\n1,2\nmissing=[...],3\n4,5\n"))
-    python, command = str(caught.value), mvn.as_flags(caught.value)
+    python, command = str(caught.value), mvn.files.as_flags(caught.value)
     own_text = "column '--exclude': 'missing=[...]' is not a number."
     assert own_text in python and own_text in command
     assert "--" not in python.split(own_text)[1] and "exclude=[...]" in python

@@ -11,7 +11,7 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample
 from mvn_jax import reference
-from mvn_jax._data import moments
+from mvn_jax._data import chunks
 from mvn_jax._kernels import layouts, passes
 from tests.support import assert_close
 
@@ -94,7 +94,7 @@ def test_the_accelerator_algorithm_gives_the_right_numbers(n, d):
 
 
 def test_host_rows_sent_to_the_device_come_back_as_float64(monkeypatch):
-    monkeypatch.setattr(moments, "worth_sending_to_accelerator", lambda n, d: True)
+    monkeypatch.setattr(chunks, "worth_sending_to_accelerator", lambda n, d: True)
     rows = sample(300, 4)
     cov = mvn.closed_form(rows).cov
     assert type(cov) is np.ndarray

@@ -1,0 +1,197 @@
+"""Other ways to fit each model. A fitter gives its best time and the log-likelihood it reached."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import mvn_jax as mvn
+from benchmarks.external import run_r
+from benchmarks.harness import best_seconds, optional, timed
+
+
+class Fitted(NamedTuple):
+    seconds: float
+    log_likelihood: float
+    first_call: float
+
+
+Fitter = Callable[[float], Fitted | None]  # of a time budget; None if it is not installed
+_installed = functools.cache(optional)
+
+
+def timing(call: Callable[[], Any], score: Callable[[Any], Any]) -> Fitter:
+    """`score` turns the result into its log-likelihood, and is not timed."""
+
+    def run(budget: float) -> Fitted:
+        first, result = timed(call)
+        return Fitted(min(first, best_seconds(call, budget)), float(score(result)), first)
+
+    return run
+
+
+def scored(rows: np.ndarray) -> Callable[[Any], Any]:
+    """From a pair (mean, cov) to the log-likelihood of the observed cells."""
+    mask = ~np.isnan(rows) if np.isnan(rows).any() else None
+    return lambda pair: mvn.Gaussian(*pair).logpdf(rows, mask).sum()
+
+
+def factor_analysis(rows: np.ndarray, k: int) -> dict[str, Fitter]:
+    sklearn = _installed("sklearn.decomposition")
+
+    def score(found: Any) -> Any:
+        return scored(rows)((found.mean_, mvn.LowRank(found.components_.T, found.noise_variance_)))
+
+    methods = ["randomized"] + ["lapack"] * (rows.shape[1] <= 1000)
+    return {
+        f"scikit-learn, {method}": timing(
+            lambda m=method: sklearn.FactorAnalysis(k, svd_method=m).fit(rows), score
+        )
+        for method in (methods if sklearn else [])
+    }
+
+
+def variances(rows: np.ndarray) -> dict[str, Fitter]:
+    mean, var = (np.nanmean, np.nanvar) if np.isnan(rows).any() else (np.mean, np.var)
+    return {
+        "NumPy": timing(
+            lambda: (mean(rows, 0), var(rows, 0)),
+            lambda found: scored(rows)((found[0], mvn.Diagonal(found[1]))),
+        )
+    }
+
+
+def least_squares(rows: np.ndarray, design: np.ndarray) -> dict[str, Fitter]:
+    def score(found: Any) -> Any:
+        residuals = rows - design @ found[0]
+        return scored(residuals)((0 * rows[0], residuals.T @ residuals / len(rows)))
+
+    return {"numpy.linalg.lstsq": timing(lambda: np.linalg.lstsq(design, rows), score)}
+
+
+def neighbourhood_regressions(rows: np.ndarray, adjacency: np.ndarray) -> dict[str, Fitter]:
+    """Algorithm 17.1 of Hastie, Tibshirani and Friedman (2009)."""
+
+    def fit() -> Any:
+        sample = np.cov(rows.T, bias=True)
+        cov, neighbours = sample.copy(), [np.flatnonzero(row) for row in adjacency]
+        for _ in range(10_000):
+            before = cov.copy()
+            for j, near in enumerate(neighbours):
+                slopes = np.linalg.solve(cov[np.ix_(near, near)], sample[near, j])
+                cov[j] = cov[:, j] = cov[:, near] @ slopes
+                cov[j, j] = sample[j, j]
+            if np.abs(cov - before).max() < 1e-10:
+                break
+        return rows.mean(axis=0), cov
+
+    return {"regressions in NumPy": timing(fit, scored(rows))}
+
+
+def gaussian_process(row: np.ndarray, places: np.ndarray) -> dict[str, Fitter]:
+    if not (sklearn := _installed("sklearn.gaussian_process")):
+        return {}
+    kernel = (
+        sklearn.kernels.ConstantKernel() * sklearn.kernels.RBF() + sklearn.kernels.WhiteKernel()
+    )
+
+    def fit() -> Any:
+        return sklearn.GaussianProcessRegressor(kernel, alpha=0).fit(places[:, None], row)
+
+    return {"scikit-learn": timing(fit, lambda found: found.log_marginal_likelihood_value_)}
+
+
+def lbfgs(rows: np.ndarray, build: Any, init: Any) -> dict[str, Fitter]:
+    """The same `build` under jax.scipy and optax, jitted whole, to a gradient of 1e-7 per row."""
+    optimizer, mask = optax.lbfgs(), ~np.isnan(rows)
+
+    def loss(params: Any, rows: Any) -> Any:
+        mean, cov = build(params)
+        if mask.all():
+            return -jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov).mean()
+        covs = jnp.where(mask[:, :, None] & mask[:, None], cov, jnp.eye(len(cov)) / (2 * np.pi))
+        residuals = jnp.where(mask, rows - mean, 0)
+        one = lambda pair: jax.scipy.stats.multivariate_normal.logpdf(pair[0], 0 * pair[0], pair[1])  # noqa: E731
+        return -jax.lax.map(one, (residuals, covs), batch_size=32).mean()
+
+    @jax.jit
+    def fit(params: Any, rows: Any) -> Any:
+        objective = functools.partial(loss, rows=rows)
+
+        def step(carry: Any) -> Any:
+            params, state = carry
+            value, grad = optax.value_and_grad_from_state(objective)(params, state=state)
+            updates, state = optimizer.update(
+                grad, state, params, value=value, grad=grad, value_fn=objective
+            )
+            return optax.apply_updates(params, updates), state
+
+        def unfinished(carry: Any) -> Any:
+            count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
+            return (count == 0) | ((count < 2000) & (optax.tree.norm(grad, ord="inf") > 1e-7))
+
+        return optax.tree.get(
+            jax.lax.while_loop(unfinished, step, (params, optimizer.init(params)))[1], "value"
+        )
+
+    call = jax.enable_x64(True)(
+        lambda: np.asarray(fit(init, np.nan_to_num(rows) if not mask.all() else rows))
+    )
+    return {
+        "jax.scipy and L-BFGS": timing(
+            call, lambda value: np.nan_to_num(-value * len(rows), nan=-np.inf)
+        )
+    }
+
+
+def _in_r(package: str, code: str, table: np.ndarray, before: str = "") -> dict[str, Fitter]:
+    def run(budget: float) -> Fitted | None:
+        found = run_r(package, code, table, before)
+        return found and Fitted(found.seconds, found.numbers[0], found.process_seconds)
+
+    return {package: run}
+
+
+def lavaan(rows: np.ndarray) -> dict[str, Fitter]:
+    """Three factors of equally many columns, without standard errors or tests."""
+    code = f"""
+        frame <- as.data.frame(x)
+        columns <- split(names(frame), rep(1:3, each = ncol(x) / 3))
+        model <- paste0("f", 1:3, " =~ ", sapply(columns, paste, collapse = " + "), collapse = "\\n")
+        cfa(model, frame, missing = "{"ml" if np.isnan(rows).any() else "listwise"}", se = "none",
+            test = "none", h1 = FALSE, baseline = FALSE)@loglik$loglik
+    """
+    return _in_r("lavaan", code, rows)
+
+
+def mmrm(rows: np.ndarray, arm: np.ndarray, baseline: np.ndarray) -> dict[str, Fitter]:
+    subject, visit = np.nonzero(~np.isnan(rows))
+    table = np.column_stack([rows[subject, visit], subject, visit, arm[subject], baseline[subject]])
+    before = "long <- data.frame(y = x[, 1], id = factor(x[, 2]), visit = factor(x[, 3]), arm = x[, 4], base = x[, 5])"
+    return _in_r(
+        "mmrm",
+        "logLik(mmrm(y ~ base + arm * visit + us(visit | id), long, reml = FALSE))",
+        table,
+        before,
+    )
+
+
+def norm(rows: np.ndarray) -> dict[str, Fitter]:
+    """R's norm, to 1e-10. It states a limit of 30 columns."""
+    code = """
+        prepared <- prelim.norm(x)
+        theta <- em.norm(prepared, showits = FALSE, criterion = 1e-10, maxits = 100000)
+        unlist(getparam.norm(prepared, theta))
+    """
+    d = rows.shape[1]
+
+    def run(budget: float) -> Fitted | None:
+        found = run_r("norm", code, rows) if d <= 30 else None
+        pair = found and (found.numbers[:d], found.numbers[d:].reshape(d, d))
+        return found and Fitted(found.seconds, scored(rows)(pair), found.process_seconds)
+
+    return {"norm": run}

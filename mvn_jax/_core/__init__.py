@@ -1,1 +1,0 @@
-"""The mathematics. It knows nothing of frames, parsing or printing."""

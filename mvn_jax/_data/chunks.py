@@ -1,0 +1,73 @@
+"""A run of host rows, with NaN in their gaps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from mvn_jax._data.placement import worth_sending_to_accelerator
+from mvn_jax._kernels import blas
+from mvn_jax._kernels.reduce import summarize_rows
+from mvn_jax._summary import Summary
+from mvn_jax._types import Names
+
+CHUNK_VALUES = 2**20
+
+
+class Chunk(NamedTuple):
+    values: Float[np.ndarray, "m d"]  # any covariates come first
+    weights: Float[np.ndarray, " m"] | None
+    epsilon: Float[np.ndarray, " d"]  # of the type that each column was stored in
+    columns: Names = None
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.ones(len(self.values)) if self.weights is None else self.weights
+
+    def rows(self, chosen: Any) -> "Chunk":
+        weights = None if self.weights is None else self.weights[chosen]
+        return self._replace(values=self.values[chosen], weights=weights)
+
+    def select(self, places: Sequence[int]) -> "Chunk":
+        """These columns, in this order."""
+        names = self.columns and tuple(self.columns[place] for place in places)
+        return Chunk(self.values[:, places], self.weights, self.epsilon[list(places)], names)
+
+    def split(self) -> Iterator["Chunk"]:
+        size = 2 * chunk_rows(self.values.shape[1])
+        return (
+            self.rows(slice(start, start + size)) for start in range(0, len(self.values) or 1, size)
+        )
+
+    def summarized(self, dtype: Any = np.float64) -> Summary | None:
+        """None if a row of positive weight is not finite."""
+        if worth_sending_to_accelerator(*self.values.shape):
+            with jax.enable_x64(True), jax.default_device(jax.local_devices()[0]):
+                on_card = summarize_rows(self.values.astype(np.float64, copy=False), self.weights)
+                reduction = jax.device_get(on_card) if np.isfinite(on_card.root).all() else None
+        else:
+            reduction = blas.summarize_array(self.values, self.weights, dtype)
+        return reduction and Summary(*reduction, 0, self.epsilon, self.columns)
+
+
+Piece = Chunk | Summary
+
+
+def concatenate(chunks: Sequence[Chunk]) -> Chunk:
+    chunks = [chunk for chunk in chunks if len(chunk.values)] or chunks[-1:]
+    if len(chunks) == 1:
+        return chunks[0]
+    weighted = any(chunk.weights is not None for chunk in chunks)
+    return Chunk(
+        np.concatenate([chunk.values for chunk in chunks]),
+        np.concatenate([chunk.counts for chunk in chunks]) if weighted else None,
+        np.max([chunk.epsilon for chunk in chunks], axis=0),
+        chunks[-1].columns,
+    )
+
+
+def chunk_rows(d: int) -> int:
+    """Each merge of summaries costs d^3, so a chunk has several rows for each column."""
+    return max(CHUNK_VALUES // d, min(8 * d, 2**27 // d))

@@ -1,1 +1,0 @@
-"""The stages of a fit: pose the problem, search, and assemble the result or the error."""

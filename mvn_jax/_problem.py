@@ -1,0 +1,213 @@
+"""The boundary: users' data and a model, joined into what the solver climbs.
+
+It is decided here, once, whether a call is eager or traced, and where and in which precision it
+computes. An eager call on host data runs in float64 on the CPU, whether or not x64 is on.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mvn_jax import models
+from mvn_jax._arrays import labels
+from mvn_jax._data import placement
+from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.marginals import with_sums
+from mvn_jax._data.needs import Needs, always
+from mvn_jax._data.prepare import Tap, dataset_of, traced_dataset_of
+from mvn_jax._data.sources import Source
+from mvn_jax._gaussian import Gaussian
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.modes import cast, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._likelihood import Data
+from mvn_jax._results import Fit
+from mvn_jax._status import NoMaximumError, Status
+from mvn_jax._types import Names, PyTree, Scalar
+from mvn_jax.models._base import Bound
+from mvn_jax.models._custom import Model
+from mvn_jax.models._means import shifted
+
+SAMPLE_VALUES = 200_000  # in the evenly spaced rows of the independent run, and of a plot
+
+
+class Given(NamedTuple):
+    """The arguments that say what the data are."""
+
+    data: Any
+    weights: Any
+    mask: Any
+
+    def dataset(
+        self,
+        needs: Needs,
+        traced: bool,
+        columns: Names = None,
+        sample: bool = False,
+        tap: Tap = None,
+    ) -> Dataset:
+        if isinstance(self.data, Dataset):
+            if self.weights is not None or self.mask is not None:
+                raise ValueError(
+                    "these data are prepared already; give weights and mask to prepare"
+                )
+            self.data.check_serves(needs)
+            return self.data
+        source = Source(*self, needs.covariates, needs.design, columns)
+        if traced:
+            return traced_dataset_of(source, needs)
+        with placement.host_float64():
+            return dataset_of(source, needs, SAMPLE_VALUES * sample, tap)
+
+
+class Problem(NamedTuple):
+    model: Bound
+    data: Data
+    dataset: Dataset
+    point: PyTree  # where to start, or what to examine
+    is_traced: bool
+    device: Any
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.values.dtype
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.is_traced else placement.eagerly(self.device)
+
+    def home(self, results: PyTree) -> PyTree:
+        return results if self.is_traced else placement.send_home(results, self.dataset.home)
+
+
+@plain_rules
+def prepare(
+    data: Any, model: Model | None = None, *, weights: Any = None, mask: Any = None
+) -> Dataset:
+    """Read and reduce `data` once, for several calls of `fit`, `verify` and `standard_errors`.
+
+    The result serves any model whose mean is like that of `model`.
+
+    >>> import mvn_jax as mvn
+    >>> data = prepare(iter([[[0.0], [1.0]], [[5.0], [6.0]]]))  # which can be read only once
+    >>> str(mvn.verify(data, mvn.fit(data)).verdict)
+    'global maximum'
+    """
+    if is_traced((data, weights, mask)):
+        raise TypeError("prepare is for eager calls; under jit, vmap and grad pass the arrays")
+    with placement.host_float64():
+        needs = _checked(model).bound(None, np.float64).needs()
+    return Given(data, weights, mask).dataset(needs, traced=False, sample=True)
+
+
+def pose(
+    given: Given, model: Model | None, init: Any, also: PyTree, sample: bool = False
+) -> Problem:
+    """The problem of a fit. `also` are further arguments, which may be traced."""
+    model = _checked(model)
+    traced = is_staging() or is_traced((given, init, also))
+    if not traced:
+        with placement.host_float64():
+            bound = model.bound(init, np.float64)
+        traced = is_traced(bound)
+    if traced:
+        bound = model.bound(
+            init, placement.float_type(*[given.data][: isinstance(given.data, jax.Array)])
+        )
+    dataset = given.dataset(bound.needs(), traced, sample=sample)
+
+    dtype, device, home = dataset.data.values.dtype, dataset.place, dataset.home
+    if traced:
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    elif home and dataset.data.is_reduced and bound.follows_dtype():
+        dtype, device = home.dtype, home.device
+    problem = Problem(bound, dataset.data, dataset, None, traced, device)
+    with problem.scope():
+        if not traced and dtype != np.float64:
+            bound = model.bound(init, dtype)
+        bound = bound.adapted(dataset)
+        init = bound.initial(init if traced else _on_host(init), dataset.columns)
+        return _finished(problem._replace(model=bound, point=init), dtype)
+
+
+def pose_at(given: Given, at: Fit | Gaussian, every_row: bool = False, **reading: Any) -> Problem:
+    """The problem of examining estimates. An eager call takes the highest precision there is."""
+    if not isinstance(at, Fit | Gaussian):
+        raise TypeError(f"expected a Fit or a Gaussian, not {type(at).__name__}")
+    traced = is_staging() or is_traced((given, at))
+    if isinstance(at, Gaussian):
+        return _pose_at_gaussian(given, at, traced, reading)
+    if np.ndim(at.status):
+        raise ValueError(
+            "this is a batch of fits; use jax.vmap, or jax.tree.map(lambda a: a[i], fits)"
+        )
+    if at._model is None:
+        raise NoMaximumError(f"the fit has no estimates to check; its status is '{at.status}'")
+    model, point = (at._model, at._point) if traced else placement.to_host((at._model, at._point))
+    needs = model.needs()._replace(own_rows=always) if every_row else model.needs()
+    dataset = given.dataset(needs, traced, at.columns, **reading).finest()
+    _check_match(dataset, at)
+    problem = Problem(model, dataset.data, dataset, point, traced, dataset.place)
+    with problem.scope():
+        model.adapted(dataset)  # for its checks: the estimates are relative to the fit's own data
+        ours, theirs = model.marginals.anchor, dataset.marginals.anchor
+        data = dataset.data
+        if is_traced((ours, theirs)) or not np.array_equal(ours, theirs):
+            data = shifted(data, ours - theirs)
+        model = model.replace(marginals=dataset.marginals._replace(anchor=ours))
+        dtype = data.values.dtype
+        dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
+        return _finished(problem._replace(model=model, data=data), dtype)
+
+
+def obstacle(model: Bound, data: Data) -> Scalar:
+    """The status that no fit can get past, where that is plain at once; else CONVERGED."""
+    xp, marginals = namespace(model.marginals), model.marginals
+    unfit = rounding.out_of_range(marginals.anchor, marginals.spread)
+    return xp.where(unfit, Status.NON_FINITE.value, model.obstacle(data)).astype(np.int32)
+
+
+def _pose_at_gaussian(given: Given, at: Gaussian, traced: bool, reading: dict[str, Any]) -> Problem:
+    if at.structure.batch_shape or at.mean.ndim > 2:
+        raise ValueError("this is a batch of Gaussians; use jax.vmap, or pick one")
+    at = at if traced else placement.to_host(at)
+    model = models.unstructured(mean=at.mean if at.mean.ndim == 2 else None).bound(None, None)
+    dataset = given.dataset(model.needs(), traced, at.columns, **reading).finest()
+    _check_match(dataset, at)
+    problem = Problem(model, dataset.data, dataset, None, traced, dataset.place)
+    with problem.scope():
+        model = model.adapted(dataset)
+        point = model.start(dataset.data, model.initial(at, dataset.columns), False)
+        dtype = dataset.data.values.dtype
+        dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
+        return _finished(problem._replace(model=model, point=point), dtype)
+
+
+def _finished(problem: Problem, dtype: Any) -> Problem:
+    data = with_sums(problem.model.prepared(problem.data))
+    if problem.is_traced and getattr(data, "used", None) is not None:
+        data = dataclasses.replace(data, used=None)  # type: ignore[call-arg]
+    model = problem.model.replace(marginals=cast(problem.model.marginals, dtype))
+    data, point = cast((data, problem.point), dtype)
+    return problem._replace(model=model, data=placement.aligned(data), point=point)
+
+
+def _check_match(dataset: Dataset, at: Fit | Gaussian) -> None:
+    try:
+        order = labels.column_order(dataset.columns, dataset.shape[1], at.columns, at.width)
+    except ValueError as error:
+        raise ValueError(f"the data do not match the estimates: {error}") from None
+    if order is not None:
+        raise ValueError(f"give the data with their columns in the order of the fit: {at.columns}")
+    labels.check_same_rows(fit=at.index and at.index.labels, data=dataset.index)
+
+
+def _checked(model: Any) -> Model:
+    if not isinstance(model, Model | None):
+        raise TypeError(f"model must be a Model, such as mvn.models.diagonal(), not {model!r}")
+    return model or models.unstructured()
+
+
+def _on_host(init: Any) -> Any:
+    return placement.to_host(init) if isinstance(init, Fit | Gaussian) else init

@@ -1,0 +1,1 @@
+"""The search for a maximum: pure functions of a model and its data."""

@@ -1,0 +1,142 @@
+"""What the solver asks of a model, and the local coordinates in which it works.
+
+A gradient has units, so "small" means nothing until it has none. A model therefore describes the
+neighbours of its parameters by a step in which the Fisher information of one row is about the
+identity: a step of 0.1 moves the distribution by about a tenth of its own width.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Bool, Float
+
+from mvn_jax._kernels import control
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._likelihood import Data
+from mvn_jax._types import Array, PyTree, Scalar, pytree, static
+
+Flat = Float[Array, " size"]  # a step, or a gradient, as one vector
+
+
+class Rounding(NamedTuple):
+    noise: Scalar  # about the rounding error of the gradient
+    singularity: Scalar  # above 1, rounding cannot tell the covariance from a singular one
+
+
+def scoring_step(gradient: PyTree, rate: Scalar) -> PyTree:
+    """Where the information is the identity, Fisher scoring is the plain gradient step."""
+    return jax.tree.map(lambda entry: -rate * entry, gradient)
+
+
+@pytree
+class Local:
+    """Parameters, with the coordinates around them. Its functions are pytrees too."""
+
+    params: PyTree
+    move: Callable[[PyTree, PyTree], PyTree]  # (params, step) to the params that it leads to
+    gaussian: Callable[[PyTree, Data], tuple[Array, Any]]  # to the rows' mean and covariance
+    rounding: Callable[[PyTree], Rounding]
+    # The diagonal of the information, shaped like a step. Zero marks what is no parameter.
+    information: PyTree
+    # Which of the model's variances have run to zero.
+    boundary: Bool[Array, " variances"]
+    natural_step: Callable[[PyTree, Scalar], PyTree] = Partial(scoring_step)
+    radius: Scalar = math.inf  # how far `move` may lead before it has to be made afresh
+    exact: bool = static(default=True)  # False if the information is only roughly as stated
+
+    def moved(self, step: Flat) -> "Local":
+        return dataclasses.replace(self, params=self.move(self.params, self.unflatten(step)))
+
+    def loss(self, step: Flat, data: Data) -> Array:
+        """The negative log-likelihood per row."""
+        return -data.log_likelihood(*self.gaussian(self.moved(step).params, data)) / data.n
+
+    @property
+    def free(self) -> Bool[Array, " size"]:
+        return flatten(self.information) > 0
+
+    def origin(self) -> Flat:
+        leaves = jax.tree.leaves(self.information)
+        return np.zeros(sum(leaf.size for leaf in leaves), jax.tree.leaves(self.params)[0].dtype)
+
+    def here(self, *others: PyTree) -> Flat:
+        """The origin, to differentiate at. `shard_map` would sum the gradients in a constant."""
+        return control.varying_like(jax.numpy.asarray(self.origin()), (self, others))
+
+    def unflatten(self, step: Flat) -> PyTree:
+        return unflatten(
+            namespace(step, self.information).where(self.free, step, 0), self.information
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LocalLoss:
+    """What optax calls `value_fn`: the loss as a function of the sum of all steps.
+
+    Line searches refuse other extra arguments, so this also carries what our own optimizers use.
+    """
+
+    local: Local
+    data: Data
+    travelled: Flat
+    last_step: Flat  # as the loop took it, perhaps halved
+    value: Scalar
+    noise: Scalar
+
+    def __call__(self, params: PyTree) -> Array:
+        value = self.local.loss(flatten(params) - self.travelled, self.data)
+        # A change within rounding counts as none, which leaves a line search to its slopes.
+        change = jax.lax.stop_gradient(value) - self.value
+        return value - jax.numpy.where(abs(change) < self.noise, change, 0)
+
+
+class Model(Protocol):
+    """A pytree whose leaves are the arrays that it depends on, such as covariates."""
+
+    @property
+    def gaussian(self) -> Callable[[PyTree, Data], tuple[Array, Any]]:
+        """From parameters to the mean and the covariance of the rows of some data."""
+
+    def local(self, params: PyTree, data: Data) -> Local: ...
+
+    def optimizer(self, data: Data) -> Any:
+        """The default."""
+
+    def has_one_stationary_point(self, data: Data) -> bool: ...
+
+    def is_rough(self, data: Data) -> bool:
+        """Whether its coordinates may be so far from exact that they hide a slope."""
+
+    def doubtful_curvature(self, data: Data) -> Scalar:
+        """With less than this, it would want to know how much there is."""
+
+    def is_degenerate(self, params: PyTree) -> Scalar:
+        """Whether flatness here means that the slope has only faded, near a singular matrix."""
+
+
+def flatten(tree: PyTree) -> Array:
+    """Unlike `ravel_pytree`, these two leave NumPy arrays as they are, and so compile nothing."""
+    return namespace(tree).concatenate([leaf.reshape(-1) for leaf in jax.tree.leaves(tree)])
+
+
+def unflatten(vector: Array, like: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    ends = np.cumsum([leaf.size for leaf in leaves])
+    pairs = zip(leaves, ends.tolist(), strict=True)
+    return structure.unflatten(
+        vector[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs
+    )
+
+
+def fixed(value: PyTree) -> Callable[..., Any]:
+    """A function, and a pytree, that gives `value` wherever the parameters are."""
+    return Partial(_first, value)
+
+
+def _first(value: PyTree, *_: Any) -> PyTree:
+    return value

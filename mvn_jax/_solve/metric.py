@@ -1,0 +1,204 @@
+"""Local coordinates for any function from a vector of parameters to a Gaussian, by autodiff.
+
+Let J be the change of the mean and the covariance with each parameter, in units of that Gaussian.
+The Fisher information is J^T J, but forming it would square the condition number, so the
+coordinates come from the singular values of J itself.
+
+J alone vanishes where a variance written as s^2 or exp(t) runs to zero, and would stretch steps
+without bound there. So where the second derivative is far larger, that sets the scale instead.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Bool, Float
+
+from mvn_jax._kernels import control, linalg, rounding
+from mvn_jax._kernels.modes import constant, is_traced, namespace
+from mvn_jax._kernels.programs import program
+from mvn_jax._likelihood import Data
+from mvn_jax._solve.local import Flat, Local, flatten, unflatten
+from mvn_jax._types import Array, PyTree, Scalar
+
+Gaussian = Callable[[Flat, Data], tuple[Array, Any]]
+
+MOST_EXACT = 2000  # parameters, for which the exact coordinates take some seconds
+RADIUS = 0.5  # a step this long changes the information by a factor of up to about four
+_ALWAYS_EXACT, _EXACT_WORK = 12, 2**21  # parameters, and values in all of J
+_ALL_PROBES, _PROBES = 32, 16  # above so many columns, J sees the covariance in a few directions
+_SKETCH = 2**13  # longer columns of J are folded to this length, with random signs
+_SCORES = 12  # random scores that estimate the information's diagonal, each to about 40%
+_BEND_DOMINATES = 30  # times the information; a little of it would blur correlated parameters
+_NULL = 100  # roundings, within which a singular value of J is zero
+_BOUNDARY = 1e-8  # of the second derivative: a parameter with less information has lost its effect
+
+
+class Coordinates(NamedTuple):
+    basis: Float[Array, "*size size"]  # a matrix, or its diagonal
+    moves: Bool[Array, " size"]  # whether an entry moves any observed cell
+    boundary: Bool[Array, " size"]
+    stretch: Scalar  # how far it magnifies rounding errors
+
+
+def is_cheap(size: int, values: int) -> bool:
+    """Whether exact coordinates cost about as little as a few steps. J has `values` rows."""
+    return size <= _ALWAYS_EXACT or size * max(values, size * size / 16) <= _EXACT_WORK
+
+
+def coordinates(gaussian: Gaussian, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
+    """`eps` is the rounding error of `gaussian`."""
+    xp = namespace(at)
+    if exact:
+        changes, bend, moves = _changes(gaussian, at, data, np.eye(len(at), dtype=at.dtype))
+        information = linalg.squared_norms(changes)
+    else:
+        information, bend, moves = _diagonals(gaussian, at, data)
+    extra = xp.maximum(bend - _BEND_DOMINATES * information, 0)
+    scale = xp.where(information + extra > 0, information + extra, 1) ** -0.5
+    underflowed = (information == 0) & (at < np.log(eps))  # a logarithm whose exponential is lost
+    boundary = underflowed | (information < _BOUNDARY * bend)
+    moves = moves | (information != 0) | boundary
+    coarseness = xp.abs(xp.where(boundary | ~moves, 0, at / scale)).max() / 4
+    if not exact:
+        return Coordinates(scale, moves, boundary, xp.maximum(coarseness, 1))
+
+    extra = xp.where(moves, extra, 1)
+    rows = xp.concatenate([changes.T, xp.diag(extra**0.5)]) * scale
+    root = linalg.triangular_root(xp.where(xp.isfinite(rows), rows, 0))
+    axes, strengths, _ = linalg.thin_svd(root)
+    # Directions that the data cannot tell apart keep their length, and the Hessian finds them.
+    lengths = 1 / xp.where(strengths > _NULL * eps, strengths, 1)
+
+    def shorten(lengths: Array) -> Array:
+        bend = _changes(gaussian, at, data, (scale[:, None] * axes * lengths).T)[1]
+        return lengths / xp.maximum(1, bend / _BEND_DOMINATES) ** 0.5
+
+    lengths = control.when(lengths.max() ** 2 > _BEND_DOMINATES, shorten, lengths)
+    basis = (moves * scale)[:, None] * (axes * lengths) @ axes.T
+    return Coordinates(basis, moves, boundary, xp.maximum(coarseness, lengths.max()))
+
+
+def shift(basis: Array, params: Flat, step: Flat) -> Flat:
+    return params + (basis * step if basis.ndim == 1 else basis @ step)
+
+
+def sharpened(local: Local, data: Data) -> Local:
+    """The same point in exact coordinates, if those are not too many."""
+    origin = local.here(data) if is_traced(local) else local.origin()
+    if local.exact or len(origin) > MOST_EXACT:
+        return local
+    noise = local.rounding(local.params).noise
+    found = coordinates(
+        Partial(_gaussian_after, local), origin, data, True, rounding.epsilon(origin.dtype)
+    )
+    return dataclasses.replace(
+        local,
+        move=Partial(_move_along, local.move, found.basis, local.information),
+        rounding=Partial(_magnified, local.rounding, noise * found.stretch),
+        radius=RADIUS,
+        exact=True,
+    )
+
+
+def _gaussian_after(local: Local, step: Flat, data: Data) -> tuple[Array, Any]:
+    return local.gaussian(local.moved(step).params, data)
+
+
+def _move_along(move: Any, basis: Array, like: PyTree, params: PyTree, step: PyTree) -> PyTree:
+    return move(params, unflatten((flatten(like) > 0) * (basis @ flatten(step)), like))
+
+
+def _magnified(rounding: Any, noise: Scalar, params: PyTree) -> Any:
+    found = rounding(params)
+    return found._replace(noise=namespace(found, noise).maximum(found.noise, noise))
+
+
+def _whitened(gaussian: Gaussian, at: Flat, data: Data) -> Callable[[Flat], Flat]:
+    """A function of the parameters whose Jacobian at `at` is J."""
+    covariance = constant(gaussian(at, data)[1])
+    d, root = covariance.width, covariance.root()
+    probes = linalg.probes(d, d if d <= _ALL_PROBES else _PROBES).T.astype(at.dtype)
+    own_rows = bool(covariance.batch_shape)
+    probes = root(probes[:, None] if own_rows else probes)
+    shares = jnp.sqrt(jnp.abs(data.weights) / data.n)[:, None]
+
+    def times_root(rows: Array) -> Array:
+        return jax.vjp(root, rows)[1](rows)[0]
+
+    def whitened(params: Flat) -> Flat:
+        mean, moved = gaussian(params, data)
+        if own_rows or len(mean) > 1:
+            mean = shares * (mean if data.mask is None else jnp.where(data.mask, mean, 0))
+        in_cov = times_root(moved.solve(probes)) * (shares if own_rows else 1) / math.sqrt(2)
+        return flatten([times_root(covariance.solve(mean)), in_cov])
+
+    return whitened
+
+
+def _moves(gaussian: Gaussian, at: Flat, data: Data) -> Array:
+    """At a generic point nearby, as a product of two parameters is still at zero."""
+    random = np.random.default_rng(0)
+
+    def mixture(params: Flat) -> Array:
+        mean, covariance = gaussian(params, data)
+        if len(mean) > 1:
+            mean = data.weights[:, None] * (mean if data.mask is None else data.mask * mean)
+        parts = [part for part in jax.tree.leaves((mean, covariance)) if part.dtype == at.dtype]
+        return sum((part * (1.5 + _signs(part.shape) / 3)).sum() for part in parts)
+
+    nudge = (1e-3 * random.uniform(1, 2, len(at))).astype(at.dtype)
+    return jax.grad(mixture)(at + nudge * jnp.where(at == 0, 1, at)) != 0
+
+
+@program
+def _changes(gaussian: Gaussian, at: Flat, data: Data, directions: Array) -> tuple[Array, ...]:
+    """J times each direction, and the size of the second derivative along it."""
+    whitened = _whitened(gaussian, at, data)
+    length = jax.eval_shape(whitened, at).size
+    folded = min(length, max(_SKETCH, 4 * len(at)))
+
+    def along(direction: Flat) -> tuple[Array, Array]:
+        def change(params: Flat) -> Array:
+            return jax.jvp(whitened, (params,), (direction,))[1]
+
+        first, second = jax.jvp(change, (at,), (direction,))
+        if folded < length:
+            first = jnp.pad(first * _signs(first.shape), (0, -length % folded))
+        return first.reshape(-1, folded).sum(axis=0), linalg.row_norms(second)
+
+    together = len(at) * length <= _EXACT_WORK
+    changes, bend = jax.vmap(along)(directions) if together else lax.map(along, directions)
+    return changes, bend, _moves(gaussian, at, data)
+
+
+@program
+def _diagonals(gaussian: Gaussian, at: Flat, data: Data) -> tuple[Array, ...]:
+    """Estimates of the squared norm of each column of J, and of its own second derivative."""
+    whitened = _whitened(gaussian, at, data)
+    values, pull_back = jax.vjp(whitened, at)
+
+    def signs(seed: Any) -> Array:
+        return _signs(values.shape, seed).astype(values.dtype)
+
+    information = (lax.map(lambda seed: pull_back(signs(seed))[0], jnp.arange(_SCORES)) ** 2).mean(
+        0
+    )
+    scale = jnp.where(information > 0, information, 1) ** -0.5
+    slope = jax.grad(lambda params: whitened(params) @ signs(0))
+    bend = jax.jvp(slope, (at,), (scale * _signs(at.shape, 1),))[1] / scale
+    return information, jnp.abs(bend) / math.sqrt(len(at)), _moves(gaussian, at, data)
+
+
+def _signs(shape: tuple[int, ...], seed: Any = 0) -> Array:
+    """Signs that pass for random, from a hash: `jax.random` would take longer to compile."""
+    bits = lax.iota(np.uint32, math.prod(shape)) + jnp.uint32(seed + 1) * np.uint32(0x9E3779B9)
+    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35)]:
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return jnp.where(bits >> 31 == 0, np.float32(1), np.float32(-1)).reshape(shape)

@@ -1,0 +1,49 @@
+"""How far the estimates move along some steps: the delta method."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from mvn_jax._kernels import control
+from mvn_jax._kernels.programs import program
+from mvn_jax._solve.local import Flat, Local
+from mvn_jax._types import Array, PyTree
+from mvn_jax.models._base import Bound
+
+_MOST_DENSE_COLUMNS = 2000  # for which a structure's errors are written out as a matrix
+
+
+@program
+def spread_along(
+    model: Bound, local: Local, steps: Float[Array, "k size"], *, with_moments: bool = True
+) -> tuple[Array | None, Array | None, PyTree]:
+    """The root sum of squares of the change in (mean, cov, params) along each step."""
+
+    def outputs(step: Flat) -> PyTree:
+        named, mean, covariance, _ = model.estimates(local.moved(step).params)
+        if not with_moments:
+            return None, None, named
+        return (
+            mean(),
+            covariance.dense() if covariance.width <= _MOST_DENSE_COLUMNS else None,
+            named,
+        )
+
+    values, change = jax.linearize(outputs, local.here(model, steps))
+
+    def add(index: Array, total: PyTree) -> PyTree:  # unlike a square, hypot cannot overflow
+        return jax.tree.map(
+            jnp.hypot, total, change(control.varying_like(steps[index], (model, local)))
+        )
+
+    return control.fori_loop(len(steps), add, jax.tree.map(jnp.zeros_like, values))
+
+
+@program
+def pulled_back(model: Bound, local: Local, slopes: PyTree) -> Float[Array, "k size"]:
+    """Gradients in the named parameters, stacked along the first axis, as gradients in a step."""
+
+    def named(step: Flat) -> PyTree:
+        return model.estimates(local.moved(step).params).named
+
+    return jax.vmap(jax.vjp(named, local.here(model, slopes))[1])(slopes)[0]

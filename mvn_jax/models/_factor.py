@@ -1,0 +1,208 @@
+"""Exploratory factor analysis: S = F F^T + diag(s^2), with any loadings F.
+
+The unique variances are squares, so that one can come to rest at zero, which is a Heywood case.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from mvn_jax._data.marginals import Marginals
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._likelihood import Data
+from mvn_jax._solve.metric import RADIUS
+from mvn_jax._solve.search import Solution
+from mvn_jax._status import Status
+from mvn_jax._types import Array, Names, Scalar, Vector
+from mvn_jax.covariance import Dense, LowRank, Structure
+from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot
+
+Factors = tuple[Array, Vector]  # F and s
+
+# Up to here the dense matrix costs next to nothing, compiles sooner, and leaves room for spare
+# factors of zero, so that one compiled program serves several numbers of them.
+FEW_COLUMNS, _FACTORS_AT_A_TIME = 48, 8
+WEAK_INFORMATION = 0.05  # a floor, which keeps the steps of what has almost none within reason
+_MOST_STARTS, _CHEAP_COLUMNS, _CHEAP_VALUES = 24, 100, 2**14
+_SEPARATED = 4  # times the strength of the next one, the last factor has no rival
+_SPARE_AXES, _SWEEPS = 4, 2  # of the subspace iteration that finds the start of a wide model
+
+
+class Factored(Family):
+    """What exploratory and confirmatory models share."""
+
+    wide = 4000
+    is_dense = False
+
+    def most_starts(self, data: Data) -> int:
+        cheap = data.values.shape[1] <= _CHEAP_COLUMNS and data.values.size <= _CHEAP_VALUES
+        return _MOST_STARTS if cheap else 1
+
+    def may_have_better_maxima(self, model: BuiltIn, data: Data, first: Solution) -> Scalar:
+        failed = first.progress.status != Status.CONVERGED.value
+        return first.boundary.any() | (failed & (first.progress.status != Status.NO_MAXIMUM.value))
+
+
+@dataclasses.dataclass(frozen=True)
+class Exploratory(Factored):
+    k: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.k}-factor"
+
+    def matched(self, d: int, columns: Names) -> Family:
+        if self.k >= d:
+            raise ValueError(
+                f"{self.k} factors need more than {self.k} columns, but the data have {d}"
+            )
+        return self
+
+    def start(self, pilot: Pilot) -> Factors:
+        return self._principal_factors(pilot, self._usual_shares(pilot))
+
+    def other_start(self, pilot: Callable[[], Pilot], noise: Any) -> Factors:
+        """From random unique variances. Rival maxima differ mostly in which of those are zero."""
+        moments = pilot()
+        uniform = (1 + namespace(moments.spread).tanh(0.85 * noise(len(moments.spread)))) / 2
+        return self._principal_factors(
+            moments, 0.005 + uniform**2 * self._usual_shares(moments) * 2
+        )
+
+    def may_have_better_maxima(self, model: BuiltIn, data: Data, first: Solution) -> Scalar:
+        pilot = model.pilot(data)
+        strengths = _principal_axes(pilot, self._usual_shares(pilot), self.k + 1)[0] - 1
+        rival = strengths[-2] < _SEPARATED * strengths[-1]
+        return super().may_have_better_maxima(model, data, first) | rival
+
+    def covariance(self, d: int) -> Callable[[Factors], Structure]:
+        return Partial(covariance_of)
+
+    def frame(self, params: Factors, marginals: Marginals) -> Frame:
+        """The loadings step along the principal axes of S, in units of the noise.
+
+        The first k of those axes span the loadings themselves. A triangle of zeros there leaves
+        out the rotations, which change nothing.
+        """
+        xp, (d, columns), k = namespace(params), params[0].shape, self.k
+        covariance = LowRank(params[0][:, :k], params[1] ** 2)
+        spread, axes, strengths = covariance.principal_axes()
+        turn = axes.T @ (covariance.factor / spread[:, None])
+        turn = linalg.thin_svd(turn)
+        turn = turn[0] @ turn[2]  # from the factors to their principal axes
+        reliabilities = strengths**2 / (1 + strengths**2)
+
+        # A reflection that takes the first k coordinates, turned by `facing`, to those axes.
+        left, overlaps, right = linalg.thin_svd(axes[:k])
+        facing = left @ right
+        mirror = axes @ facing.T + np.eye(d, k, dtype=axes.dtype)
+        weights = (left / (1 + overlaps)) @ left.T
+        inner = facing * xp.sqrt(1 + strengths**2)
+        outer = turn * (reliabilities + WEAK_INFORMATION)[:, None] ** -0.5
+
+        def padded(matrix: Array, rows: int) -> Array:
+            return xp.pad(matrix, [(0, rows - len(matrix)), (0, columns - k)])
+
+        inner = padded(inner, columns) + np.diag(np.arange(columns) >= k)
+        halves = np.where(np.eye(columns, dtype=bool), 0.5**0.5, 1).astype(axes.dtype)
+        parts = (
+            spread,
+            padded(mirror, d),
+            padded(weights, columns),
+            inner,
+            halves,
+            padded(outer, columns),
+        )
+        units, boundary = unique_frame(covariance)
+        free = np.tri(d, columns, dtype=np.int8) * (np.arange(columns) < k)
+        stretch = strengths[0] ** 2 * (d > FEW_COLUMNS) * (~boundary).all()
+        return Frame(
+            Partial(_move, *parts, units), (free, np.ones(d, np.int8)), RADIUS, boundary, stretch
+        )
+
+    def estimates(self, params: Factors, d: int) -> tuple[dict[str, Array], Structure]:
+        xp, loadings, unique = namespace(params), params[0][:, : self.k], params[1] ** 2
+        standardized = loadings / xp.sqrt(linalg.squared_norms(loadings) + unique)[:, None]
+        axes = linalg.eigh(standardized.T @ standardized)[1][:, ::-1]
+        loadings = loadings @ (axes * xp.where((standardized @ axes).sum(axis=0) < 0, -1, 1))
+        return {"loadings": loadings, "unique_variances": unique}, LowRank(loadings, unique)
+
+    def boundary_names(self, columns: list[str]) -> list[str]:
+        return columns
+
+    def _usual_shares(self, pilot: Pilot) -> Vector:
+        """A guess at the unique share of each variance."""
+        xp, d = namespace(pilot.spread), len(pilot.spread)
+        if d > _CHEAP_COLUMNS:
+            strengths, axes = _principal_axes(pilot, xp.ones_like(pilot.spread), self.k)
+            return xp.maximum(1 - axes**2 @ strengths, 0.005)
+        identity = np.eye(d, dtype=pilot.spread.dtype)
+        corr = 0.999 * pilot.correlate(identity) + 0.001 * identity
+        shares = (1 - self.k / (2 * d)) / Dense(corr).inverse_diagonal()
+        # With fewer rows than columns, each column is all but predicted by the others.
+        rest = linalg.eigh(corr / xp.sqrt(xp.outer(shares, shares)))[0][: d - self.k]
+        return shares * xp.maximum(1, rest.mean())
+
+    def _principal_factors(self, pilot: Pilot, shares: Vector) -> Factors:
+        """The best loadings for these unique shares."""
+        xp, d = namespace(pilot.spread), len(shares)
+        strengths, axes = _principal_axes(pilot, shares, self.k)
+        unique = pilot.spread * xp.sqrt(shares)
+        loadings = unique[:, None] * axes * xp.sqrt(xp.maximum(strengths - 1, 0.1))
+        room = min(d - 1, -(-self.k // _FACTORS_AT_A_TIME) * _FACTORS_AT_A_TIME)
+        return xp.pad(loadings, [(0, 0), (0, room - self.k if d <= FEW_COLUMNS else 0)]), unique
+
+
+def covariance_of(params: Factors) -> Structure:
+    factor, variances = params[0], params[1] ** 2
+    if len(factor) > FEW_COLUMNS:
+        return LowRank(factor, variances)
+    return Dense(factor @ factor.T + linalg.diagonal_matrix(variances))
+
+
+def unique_frame(covariance: LowRank) -> tuple[Vector, Array]:
+    """The units in which each s steps, and whether it has run to zero."""
+    precisions = covariance.inverse_diagonal()
+    unique = covariance.variances * precisions  # of the variance that the other columns leave
+    zero = max(1e-10, 100 * rounding.epsilon(unique.dtype))
+    return (2 * precisions * (unique + WEAK_INFORMATION)) ** -0.5, unique < zero
+
+
+def _principal_axes(pilot: Pilot, shares: Vector, count: int) -> tuple[Array, Array]:
+    """The leading eigenvalues and vectors of the correlations, in units of the unique spreads."""
+    xp, d, units = namespace(shares), len(shares), shares[:, None] ** -0.5
+
+    def times(vectors: Array) -> Array:
+        return units * pilot.correlate(units * vectors)
+
+    if d <= max(_CHEAP_COLUMNS, 4 * count):
+        values, axes = linalg.eigh(times(np.eye(d, dtype=shares.dtype)))
+    else:
+        basis = linalg.probes(d, count + _SPARE_AXES).astype(shares.dtype)
+        for _ in range(_SWEEPS):
+            basis = linalg.thin_svd(times(basis))[0]
+        values, turn = linalg.eigh(basis.T @ times(basis))
+        axes = basis @ turn
+    return jax.tree.map(lambda part: xp.flip(part, -1)[..., :count], (values, axes))
+
+
+def _move(
+    spread: Vector,
+    mirror: Array,
+    weights: Array,
+    inner: Array,
+    halves: Array,
+    outer: Array,
+    units: Vector,
+    params: Factors,
+    step: Factors,
+) -> Factors:
+    xp, count = namespace(params, step, spread), len(inner)
+    change = xp.concatenate([inner @ (halves * step[0][:count]), step[0][count:]])
+    change = change - mirror @ (weights @ (mirror.T @ change))
+    return params[0] + spread[:, None] * change @ outer, params[1] + units * step[1]

@@ -1,0 +1,109 @@
+"""Columns in a row, such as visits, whose correlation depends only on how far apart they are.
+
+The parameters are one vector: the logarithm of the spread, or of each, and then the correlations.
+A step that leaves the valid ones gives NaN, and is halved.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from jax.tree_util import Partial
+
+from mvn_jax._data.marginals import Marginals
+from mvn_jax._kernels import rounding
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._likelihood import Rows
+from mvn_jax._solve import metric
+from mvn_jax._solve.local import Flat
+from mvn_jax._types import Array, Vector
+from mvn_jax.covariance import Autoregressive, Dense, Equicorrelated, Structure
+from mvn_jax.models._built_in import Family, Frame, Pilot
+
+
+@dataclasses.dataclass(frozen=True)
+class Stationary(Family):
+    heterogeneous: bool
+
+    title: ClassVar[str]
+    wide = 1000
+    is_dense = False
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "heterogeneous " * self.heterogeneous + self.title
+
+    @property
+    def has_free_variances(self) -> bool:  # type: ignore[override]
+        return self.heterogeneous
+
+    @staticmethod
+    def structure(spread: Vector, rho: Array) -> Structure:
+        raise NotImplementedError
+
+    def rho_shape(self, d: int) -> tuple[int, ...]:
+        return ()
+
+    def start(self, pilot: Pilot) -> Flat:
+        xp, variances = namespace(pilot.spread), 1.5 * pilot.spread**2
+        logs = xp.log(variances if self.heterogeneous else variances.mean(keepdims=True)) / 2
+        return xp.pad(logs, (0, int(np.prod(self.rho_shape(len(variances))))))
+
+    def covariance(self, d: int) -> Callable[[Flat], Structure]:
+        shapes = (np.ones(d, np.int8), np.ones(self.rho_shape(d), np.int8))
+        return Partial(_covariance, Partial(self.structure), *shapes)
+
+    def frame(self, params: Flat, marginals: Marginals) -> Frame:
+        d = len(marginals.share)
+        zeros = np.zeros((1, d), params.dtype)
+        one_row = Rows(zeros[0, 0] + 1, zeros, zeros[:, 0] + 1)
+        exact, eps = metric.is_cheap(len(params), 16 * d), rounding.epsilon(params.dtype)
+        found = metric.coordinates(
+            Partial(_centred, self.covariance(d)), params, one_row, exact, eps
+        )
+        move, information = Partial(metric.shift, found.basis), found.moves.astype(np.int8)
+        return Frame(move, information, metric.RADIUS, stretch=found.stretch)
+
+    def estimates(self, params: Flat, d: int) -> tuple[dict[str, Array], Structure]:
+        count = d if self.heterogeneous else 1
+        variances, rho = namespace(params).exp(2 * params[:count]), params[count:]
+        named = {"variances": variances} if self.heterogeneous else {"variance": variances[0]}
+        return named | {"rho": rho.reshape(self.rho_shape(d))[()]}, self.covariance(d)(params)
+
+
+@dataclasses.dataclass(frozen=True)
+class CompoundSymmetry(Stationary):
+    title = "compound symmetry"
+    structure = staticmethod(Equicorrelated)  # type: ignore[assignment]
+
+
+@dataclasses.dataclass(frozen=True)
+class AR1(Stationary):
+    title = "AR(1)"
+    structure = staticmethod(Autoregressive)  # type: ignore[assignment]
+
+
+@dataclasses.dataclass(frozen=True)
+class Toeplitz(Stationary):
+    title = "Toeplitz"
+    is_dense = True
+
+    @staticmethod
+    def structure(spread: Vector, rho: Array) -> Structure:
+        xp, index = namespace(spread, rho), namespace(spread, rho).arange(len(spread))
+        by_lag = xp.pad(rho, (1, 0), constant_values=1)
+        return Dense(xp.outer(spread, spread) * by_lag[xp.abs(index[:, None] - index)])
+
+    def rho_shape(self, d: int) -> tuple[int, ...]:
+        return (d - 1,)
+
+
+def _covariance(structure: Any, like_spread: Array, like_rho: Array, params: Flat) -> Structure:
+    count = len(params) - like_rho.size
+    spread = like_spread * namespace(params).exp(params[:count])
+    return structure(spread, params[count:].reshape(like_rho.shape))
+
+
+def _centred(covariance_of: Any, params: Flat, data: Rows) -> tuple[Array, Structure]:
+    return data.values, covariance_of(params)
