@@ -1,6 +1,8 @@
-"""Compare optimizers on the multivariate normal likelihood. Writes tables, JSON and plots."""
+"""Compare optimizers on complete rows, and `fit` with a plain loop. Writes tables, JSON and plots.
 
-import dataclasses
+The comparison is `mvn.benchmark`; `mvn-jax benchmark` has its other problems and coordinates.
+"""
+
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +12,9 @@ from tqdm import tqdm
 
 import mvn_jax as mvn
 from benchmarks import data, harness
-from benchmarks.convergence import baseline, grid, methods, report, scaling
-from mvn_jax._cli.arguments import names
-from mvn_jax._cli.commands import to_json
-from mvn_jax._extras import require
+from benchmarks.convergence import baseline, scaling
+from mvn_jax._cli.arguments import OPTIMIZERS, names
+from mvn_jax._cli.choices import tunable_optimizer
 
 
 class Plan(NamedTuple):
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
 
 PLANS = {
     "smoke": Plan((2,), (1, 1e12), 1, 50, 300, 1000),
-    "quick": Plan((2, 32), (1, 1e4, 1e8, 1e12), 3, 2000, 10**6, 10**6),
+    "usual": Plan((2, 32), (1, 1e4, 1e8, 1e12), 3, 2000, 10**6, 10**6),
     "full": Plan((2, 8, 64, 512), (1, 1e4, 1e8, 1e12), 3, 1000, 10**6, 10**7),
 }
 
@@ -38,31 +39,30 @@ def main(argv: list[str] | None = None) -> None:
     add("--full", action="store_true", help="the large grid, to d = 512: hours on two cores")
     add("--data", metavar="FILE", help="your own rows instead of the grid; they must be complete")
     add("--exclude", type=names, default=(), metavar="A,B", help="columns of --data to leave out")
-    add(
-        "--optimizer",
-        action="append",
-        metavar="NAME[:KEY=VALUE,...]",
-        help=f"repeat for several; default: {', '.join(methods.DEFAULT)}",
-    )
+    add("--optimizer", action="append", default=[], metavar="NAME", help=OPTIMIZERS)
     add("--widths", type=int, nargs="+", metavar="D", help="other numbers of columns for the grid")
     add("--output", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
     options = parser.parse_args(argv)
-    plan = PLANS["smoke" if options.smoke else "full" if options.full else "quick"]
+    plan = PLANS["smoke" if options.smoke else "full" if options.full else "usual"]
     try:
-        require("matplotlib", "plot")
-        chosen = [methods.Method.named(text) for text in options.optimizer or methods.DEFAULT]
+        mvn.files.picture_formats()  # raises without matplotlib
+        optimizers = {text: tunable_optimizer(text) for text in options.optimizer}
         rows = read_rows(options.data, options.exclude) if options.data else None
         options.output.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError, ImportError) as error:
         parser.error(str(error))
+    result = mvn.benchmark(
+        optimizers or None,
+        ["complete"],
+        ["local"],
+        rows,
+        widths=options.widths or plan.widths,
+        conditions=plan.conditions,
+        seeds=plan.seeds,
+        max_steps=plan.max_steps,
+    )
     with jax.enable_x64(True):
-        measure(
-            plan._replace(widths=options.widths or plan.widths),
-            chosen,
-            rows,
-            options.full,
-            options.output,
-        )
+        report(result, plan, rows, options.full, options.output)
 
 
 def read_rows(path: str, exclude: tuple[str, ...]) -> np.ndarray:
@@ -74,60 +74,34 @@ def read_rows(path: str, exclude: tuple[str, ...]) -> np.ndarray:
     return rows[~np.isnan(rows).all(axis=1)]
 
 
-def measure(
-    plan: Plan, chosen: list[methods.Method], rows: np.ndarray | None, full: bool, folder: Path
+def report(
+    result: mvn.Benchmark, plan: Plan, rows: np.ndarray | None, full: bool, folder: Path
 ) -> None:
-    cells = (
-        grid.cells(plan.widths, plan.conditions, plan.seeds)
-        if rows is None
-        else grid.cells(rows.shape[1:], [None], 1)
-    )
-    runs = list(
-        tqdm(
-            grid.run_grid(cells, chosen, plan.max_steps, rows),
-            "grid",
-            len(cells) * len(chosen),
-            disable=None,
-        )
-    )
-    report.plot_gaps(runs, folder / "gap.png")
-    results: dict[str, Any] = {"machine": harness.machine()}
-    results["runs"] = [dataclasses.asdict(run) for run in runs]
-
+    result.plot("complete").savefig(folder / "gap.png")
+    facts: dict[str, Any] = {"machine": harness.machine(), "records": result.records}
     if rows is None:
-        sizes = [10**power for power in range(2, len(str(plan.largest_n)))]
-        shapes = [(n, 16) for n in sizes] + [
-            (max(100, plan.largest_n // 100), d)
-            for d in (2, 8, 32, 128, 512)
-            if 1000 * d <= plan.largest_n * 2
-        ]
-        times = [scaling.fit_time(*shape) for shape in tqdm(shapes, "sizes", disable=None)]
-        results |= {"times": times, "errors": scaling.statistical_error(sizes[:4], 10 * plan.seeds)}
-        report.plot_steps(runs, plan.max_steps, folder / "steps.png")
-        report.plot_times(times[: len(sizes)], times[len(sizes) :], folder / "time.png")
-        report.plot_errors(results["errors"], folder / "error.png")
+        result.plot("conditioning").savefig(folder / "steps.png")
+        facts |= scaling.measure(plan.largest_n, 10 * plan.seeds, folder)
         rows = data.sample(plan.baseline_rows, 16, 100)
     with tqdm(desc="baseline", total=1, disable=None) as bar:
         race = baseline.against_baseline(rows, with_adam=full)
         bar.update()
-    results["baseline"] = [
-        entry | {"times ours": entry["seconds"] / race[0]["seconds"]} for entry in race
-    ]
+    facts["baseline"] = [run | {"times ours": run["seconds"] / race[0]["seconds"]} for run in race]
 
-    shape = f"{len(rows):,} x {rows.shape[1]}"
-    sections = {
-        "Steps to the default tolerance": report.grid_table(runs),
-        "Seconds of compilation": report.compile_table(runs),
-        f"To a gap of {baseline.GAP_PER_ROW} per row on {shape}": report.markdown(
-            results["baseline"]
-        ),
-    }
-    text = "\n\n".join(
-        [harness.machine(), *(f"## {title}\n\n{table}" for title, table in sections.items())]
-    )
-    (folder / "results.md").write_text(text + "\n")
-    (folder / "results.json").write_text(to_json(results))
-    print(f"{text}\n\nTables, JSON and plots are in {folder}")
+    title = f"To a gap of {baseline.GAP_PER_ROW} per row on {len(rows):,} x {rows.shape[1]}"
+    parts = [harness.machine(), f"```text\n{result}\n```", title, _markdown(facts["baseline"])]
+    (folder / "results.md").write_text("\n\n".join(parts) + "\n")
+    (folder / "results.json").write_text(mvn.files.to_json(facts))
+    print(*parts, f"Tables, JSON and plots are in {folder}", sep="\n\n")
+
+
+def _markdown(records: list[dict[str, Any]]) -> str:
+    cells = [
+        [f"{value:.3g}" if isinstance(value, float) else str(value) for value in record.values()]
+        for record in records
+    ]
+    rows = [list(records[0]), ["---"] * len(records[0]), *cells]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Convergence benchmarks: optimizers, in several coordinates, on several problems."""
