@@ -10,6 +10,11 @@ def with_gaps(rows: np.ndarray, share: float, seed: int = 0) -> np.ndarray:
     return np.where(np.random.default_rng([seed, 1]).random(rows.shape) < share, np.nan, rows)
 
 
+def rows_by_pattern(missing: np.ndarray) -> list[np.ndarray]:
+    order = np.lexsort(np.packbits(missing, axis=1).T)
+    return np.split(order, 1 + np.flatnonzero(np.diff(missing[order], axis=0).any(axis=1)))
+
+
 def autoregressive(n: int, d: int, rho: float, seed: int = 0) -> np.ndarray:
     cov = rho ** np.abs(np.subtract.outer(np.arange(d), np.arange(d)))
     return np.random.default_rng(seed).standard_normal((n, d)) @ np.linalg.cholesky(cov).T

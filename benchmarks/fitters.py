@@ -1,6 +1,7 @@
 """Other ways to fit each model. A fitter gives its best time and the log-likelihood it reached."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +11,14 @@ import numpy as np
 import optax
 
 import mvn_jax as mvn
+from benchmarks import data
 from benchmarks.external import run_r
 from benchmarks.harness import best_seconds, optional, timed
 
 
 class Fitted(NamedTuple):
     seconds: float
-    log_likelihood: float
+    result: Any  # of a fit, its log-likelihood
     first_call: float
 
 
@@ -24,12 +26,13 @@ Fitter = Callable[[float], Fitted | None]  # of a time budget; None if it is not
 _installed = functools.cache(optional)
 
 
-def timing(call: Callable[[], Any], score: Callable[[Any], Any]) -> Fitter:
+def timing(call: Callable[[], Any], score: Callable[[Any], Any] = lambda result: result) -> Fitter:
     """`score` turns the result into its log-likelihood, and is not timed."""
 
     def run(budget: float) -> Fitted:
+        time.sleep(0.12 if budget else 0)  # the other side's idle BLAS threads spin for 0.1 s
         first, result = timed(call)
-        return Fitted(min(first, best_seconds(call, budget)), float(score(result)), first)
+        return Fitted(best_seconds(call, budget), score(result), first)
 
     return run
 
@@ -37,7 +40,7 @@ def timing(call: Callable[[], Any], score: Callable[[Any], Any]) -> Fitter:
 def scored(rows: np.ndarray) -> Callable[[Any], Any]:
     """From a pair (mean, cov) to the log-likelihood of the observed cells."""
     mask = ~np.isnan(rows) if np.isnan(rows).any() else None
-    return lambda pair: mvn.Gaussian(*pair).logpdf(rows, mask).sum()
+    return lambda pair: mvn.Gaussian(*pair).logpdf(rows, mask).sum().item()
 
 
 def factor_analysis(rows: np.ndarray, k: int) -> dict[str, Fitter]:
@@ -63,6 +66,31 @@ def variances(rows: np.ndarray) -> dict[str, Fitter]:
             lambda found: scored(rows)((found[0], mvn.Diagonal(found[1]))),
         )
     }
+
+
+def expectation_maximization(rows: np.ndarray) -> dict[str, Fitter]:
+    """Plain EM on the moments of each pattern, with all patterns in one batch, to 1e-10."""
+
+    def fit() -> Any:
+        (n, d), missing = rows.shape, np.isnan(rows)
+        groups, centre = data.rows_by_pattern(missing), np.nanmean(rows, axis=0)
+        ones_first = np.column_stack([np.ones(n), np.nan_to_num(rows - centre)])
+        sums = np.stack([ones_first[members].T @ ones_first[members] for members in groups])
+        seen = np.pad(
+            ~missing[[members[0] for members in groups]], [(0, 0), (1, 0)], constant_values=True
+        )
+        both, second = seen[:, :, None] & seen[:, None], np.diag(np.diag(sums.sum(axis=0)) / n)
+        for _ in range(10_000):
+            slopes = np.linalg.solve(
+                np.where(both, second, np.eye(d + 1)), seen[:, :, None] * second
+            )
+            left = sums[:, :1, :1] * (second - second @ slopes)
+            before, second = second, (slopes.mT @ sums @ slopes + left).sum(axis=0) / n
+            if np.abs(second - before).max() < 1e-10:
+                break
+        return centre + second[0, 1:], second[1:, 1:] - np.outer(second[0, 1:], second[0, 1:])
+
+    return {"EM in NumPy": timing(fit, scored(rows))}
 
 
 def least_squares(rows: np.ndarray, design: np.ndarray) -> dict[str, Fitter]:

@@ -116,7 +116,7 @@ JOBS: list[tuple[Any, ...]] = [
     (factor_job, 300, 784, 10),
     (factor_job, 300, 5000, 10),
     (factor_job, 200, 50_000, 10),
-    (confirmatory_job, 1000, 12, 0.1),
+    (confirmatory_job, 10_000, 30, 0.1),
     (diagonal_job, 200, 1000),
     (graphical_job, 1000, 150, 300),
     (regression_job, 100_000, 6, 10),
@@ -136,7 +136,7 @@ def cells(job: Job, budget: float) -> Iterator[Any]:
         yield from ("not installed", "", "", "")
         return
     peer = min(results, key=lambda name: results[name].seconds)
-    gain = fit.log_likelihood - results[peer].log_likelihood
+    gain = fit.log_likelihood - results[peer].result
     if gain < -1e-9 * abs(fit.log_likelihood):
         raise AssertionError(f"{job.name}: {peer} found a likelihood higher by {-gain}")
     seconds = results[peer].seconds

@@ -11,7 +11,7 @@ from benchmarks.data import sample
 from tests.support import python
 
 
-@pytest.mark.parametrize("name", ["core", "missing", "models", "scale"])
+@pytest.mark.parametrize("name", ["core", "sweep", "missing", "models", "scale"])
 def test_smoke_run(name):
     """A row gets its ratio only if a peer's result agrees with ours."""
     lines = python("-m", f"benchmarks.{name}", "--smoke").splitlines()

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
-from tqdm import tqdm
 
 import mvn_jax as mvn
 from mvn_jax._benchmark import problems as known
@@ -52,6 +51,8 @@ def benchmark(
     Returns:
         A `Benchmark`, which prints as a table. A run that fails is kept, with its status.
     """
+    from tqdm import tqdm  # not loaded before it is needed
+
     optimizers = _checked(_usual_optimizers() if optimizers is None else optimizers)
     usual, usual_steps = (_QUICK, _QUICK_STEPS) if quick else (_USUAL, _USUAL_STEPS)
     grid = Grid(widths or usual.widths, conditions or usual.conditions, seeds or usual.seeds)
