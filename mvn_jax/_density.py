@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +13,13 @@ from jaxtyping import Float
 from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._core.summary import Summary
-from mvn_jax._kernels.modes import namespace, plain_rules
+from mvn_jax._kernels.modes import namespace, plain_rules, stored
 from mvn_jax._kernels.programs import refuse_forked_child
 from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._kernels.weights import check_weights, nan_if_invalid
 from mvn_jax._likelihood import log_density
 from mvn_jax._types import Array, Names
-from mvn_jax.covariance import Structure, as_structure
+from mvn_jax.covariance import Structure, _broadcast, as_structure
 from mvn_jax.covariance._base import log_densities
 
 
@@ -46,6 +47,9 @@ def logpdf(
             "allow_singular must be None: a singular covariance has no density"
         )
     kind, matrix = _one_matrix(cov, scale_tril, precision)
+    if mask is None and digits.are_safe(x, mean, matrix):  # as below, but microseconds sooner
+        refuse_forked_child()
+        return _each_row(log_densities, kind, x, mean, matrix)
     return each_row(log_densities, matched(x, mean, matrix, kind, mask))
 
 
@@ -68,9 +72,12 @@ def log_likelihood(
     -18.379
     """
     kind, matrix = _one_matrix(cov, scale_tril, precision)
+    if mask is None and weights is None and digits.are_safe(data, mean, matrix):
+        refuse_forked_child()
+        return _log_likelihood(kind, data, mean, matrix)
     if not isinstance(data, Summary):
         arguments = matched(data, mean, matrix, kind, mask, weights)
-        return _log_likelihood(*_for_jax(arguments, _summed_shapes), kind=kind)
+        return _log_likelihood(*_for_jax(arguments, _summed_shapes))
     if weights is not None or mask is not None:
         raise ValueError("a Summary has no rows to weight or mask; give weights to summarize")
     data.check_single()
@@ -78,9 +85,9 @@ def log_likelihood(
     arguments = matched(Numbers(np.arange(d)[None], None, names), mean, matrix, kind, None)
     order = arguments.rows[0]  # where the matching has put each column
     centre, root = (data.mean, data.root) if names is None else (data.mean[order], data.root[order])
-    residuals, matrix = _for_jax(arguments._replace(rows=centre), _summary_shapes)
-    n, root = (digits.rounded(part, residuals.mean.dtype) for part in (data.n * 1.0, root))
-    return _summary_log_likelihood(n, root, residuals, matrix, kind=kind)
+    parts = _for_jax(arguments._replace(rows=centre), _summary_shapes)
+    n, root = (digits.rounded(part, _dtype(parts[1:4])) for part in (data.n * 1.0, root))
+    return _summary_log_likelihood(n, root, *parts)
 
 
 class Arguments(NamedTuple):
@@ -98,9 +105,7 @@ def matched(
     x: Any, mean: Any, matrix: Any, kind: str, mask: Any, weights: Any = None, names: Names = None
 ) -> Arguments:
     """Take the labels off, and put the columns in the order of the matrix, or else of `names`."""
-    if all(
-        value is None or isinstance(value, jax.Array) for value in (x, mean, matrix, mask, weights)
-    ):
+    if all(map(digits.is_plain, (x, mean, matrix, mask, weights))):
         return Arguments(x, mean, matrix, kind, mask, weights)
     rows = x if isinstance(x, Numbers) else as_numbers(x, "the data")
     centre, seen, counts = (
@@ -155,35 +160,27 @@ def matched(
 
 def each_row(function: RowFunction, arguments: Arguments) -> Any:
     """`function(covariance, residuals, mask)` for each row, as JAX arrays."""
-    return _each_row(*_for_jax(arguments, _per_row_shapes), function=function, kind=arguments.kind)
+    return _each_row(function, *_for_jax(arguments, _per_row_shapes))
 
 
 def each_host_row(function: RowFunction, arguments: Arguments) -> Any:
     """The same in NumPy's float64."""
     rows, mean, matrix, kind, mask, _ = _per_row_shapes(arguments)
     residuals = Residuals(rows, np.asarray(mean, np.float64), mask=mask)
-    return _over_rows(function, residuals, as_structure(matrix, rows.shape[-1], kind))
+    return _broadcast.each_row(function, residuals, as_structure(matrix, rows.shape[-1], kind))
 
 
-@functools.partial(jax.jit, static_argnames=("function", "kind"))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 @plain_rules
-def _each_row(residuals: Residuals, matrix: Any, function: RowFunction, kind: str) -> Any:
-    return _over_rows(function, *_typed(residuals, matrix, kind))
+def _each_row(function: RowFunction, kind: str, *parts: Any) -> Any:
+    return stored(_broadcast.each_row(function, *_typed(_per_row_shapes, kind, *parts)))
 
 
-def _over_rows(function: RowFunction, residuals: Residuals, covariance: Structure) -> Any:
-    shape, covariance = _shape(residuals, covariance), _accurate(covariance, residuals)
-    if covariance.batch_shape or _too_few(shape):
-        formed = namespace(residuals).broadcast_to(residuals.formed(), shape)
-        return function(covariance, formed, residuals.mask)
-    return covariance.each(function, _flat(residuals, shape)).reshape(shape[:-1])
-
-
-@functools.partial(jax.jit, static_argnames="kind")
+@functools.partial(jax.jit, static_argnums=0)
 @plain_rules
-def _log_likelihood(residuals: Residuals, matrix: Any, kind: str) -> Any:
-    residuals, covariance = _typed(residuals, matrix, kind)
-    shape = _shape(residuals, covariance)
+def _log_likelihood(kind: str, *parts: Any) -> Any:
+    residuals, covariance = _typed(_summed_shapes, kind, *parts)
+    shape = _broadcast.shape_of(residuals, covariance)
     if math.prod(shape) != residuals.rows.size:
         raise ValueError(
             f"the mean and the {kind} must be shared or have one entry per row, but data of shape "
@@ -196,16 +193,14 @@ def _log_likelihood(residuals: Residuals, matrix: Any, kind: str) -> Any:
                 f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}"
             )
         residuals = residuals._replace(weights=nan_if_invalid(weights.astype(residuals.mean.dtype)))
-    if covariance.batch_shape or _too_few(shape):
-        return covariance.batch_total(residuals)
-    return _accurate(covariance, residuals).total(_flat(residuals, shape))
+    return _broadcast.total(residuals, covariance)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
+@functools.partial(jax.jit, static_argnums=2)
 @plain_rules
-def _summary_log_likelihood(n: Any, root: Any, residuals: Residuals, matrix: Any, kind: str) -> Any:
-    residuals, covariance = _typed(residuals, matrix, kind)
-    if _shape(residuals, covariance) != (len(root),):
+def _summary_log_likelihood(n: Any, root: Any, kind: str, *parts: Any) -> Any:
+    residuals, covariance = _typed(_summary_shapes, kind, *parts)
+    if _broadcast.shape_of(residuals, covariance) != (len(root),):
         raise ValueError(
             f"the rows of a Summary share one mean of shape ({len(root)},) and one {kind}"
         )
@@ -214,33 +209,45 @@ def _summary_log_likelihood(n: Any, root: Any, residuals: Residuals, matrix: Any
     return jnp.asarray(n, distances.dtype) * log_density(len(root), log_det, distances.sum())
 
 
-def _accurate(covariance: Structure, residuals: Residuals) -> Structure:
-    return covariance.factored() if residuals.mask is None else covariance
-
-
-def _for_jax(arguments: Arguments, shaped: Any) -> tuple[Residuals, Any]:
-    """Bring the arguments to the shapes that `shaped` gives, and round those on the host."""
+def _for_jax(arguments: Arguments, shaped: Callable[[Arguments], Arguments]) -> tuple[Any, ...]:
+    """The arguments of `_typed`, with what is on the host centred and rounded."""
     refuse_forked_child()
-    rows, mean, matrix, _, mask, weights = shaped(arguments)
+    rows, mean, matrix, kind, mask, weights = arguments
     if weights is not None:
         check_weights(weights)
-    parts = jax.tree.leaves((rows, mean, matrix, weights))
-    if all(isinstance(part, jax.Array) for part in parts):
-        return Residuals(rows, mean, None, weights, mask), matrix
-    dtype = _dtype((rows, arguments.mean, arguments.matrix))
-    rows, mean, fine = digits.centring(rows, namespace(mean).asarray(mean), dtype)
-    matrix, weights, mean = jax.tree.map(
-        lambda a: digits.rounded(a, dtype), (matrix, weights, mean)
-    )
-    return Residuals(rows, mean, fine, weights, mask), matrix
+    if not digits.are_safe(rows, mean, matrix, weights):
+        dtype = _dtype((rows, mean, matrix))
+        rows, mean, matrix, _, mask, _ = shaped(arguments)
+        rows, mean, fine = digits.centring(rows, namespace(mean).asarray(mean), dtype)
+        rounded = functools.partial(digits.rounded, dtype=dtype)
+        return (
+            kind,
+            rows,
+            rounded(mean),
+            jax.tree.map(rounded, matrix),
+            mask,
+            rounded(weights),
+            fine,
+        )
+    return kind, rows, mean, matrix, mask, weights, None
 
 
-def _typed(residuals: Residuals, matrix: Any, kind: str) -> tuple[Residuals, Structure]:
+def _typed(
+    shaped: Callable[[Arguments], Arguments],
+    kind: str,
+    rows: Array,
+    mean: Array,
+    matrix: Any,
+    mask: Any = None,
+    weights: Any = None,
+    fine: Any = None,
+) -> tuple[Residuals, Structure]:
     """The rows keep their dtype: a pass converts one block at a time."""
-    dtype = _dtype((residuals.rows, residuals.mean, matrix))
+    dtype = _dtype((rows, mean, matrix))
+    rows, mean, matrix, _, mask, _ = shaped(Arguments(rows, mean, matrix, kind, mask))
     matrix = jax.tree.map(lambda a: a if _is_index(a, matrix) else a.astype(dtype), matrix)
-    residuals = residuals._replace(mean=residuals.mean.astype(dtype))
-    return residuals, as_structure(matrix, residuals.mean.shape[-1], kind)
+    residuals = Residuals(rows, mean.astype(dtype), fine, weights, mask)
+    return residuals, as_structure(matrix, mean.shape[-1], kind)
 
 
 def _is_index(leaf: Any, matrix: Any) -> bool:
@@ -250,11 +257,7 @@ def _is_index(leaf: Any, matrix: Any) -> bool:
 
 
 def _dtype(tree: Any) -> Any:
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*jax.tree.leaves(tree), float)
-        if jnp.issubdtype(dtype, jnp.complexfloating):
-            raise ValueError("the data, mean and matrix must be real, not complex")
-        return jnp.promote_types(dtype, jnp.float32)
+    return digits.common_float(jax.tree.leaves(tree))
 
 
 def _per_row_shapes(arguments: Arguments) -> Arguments:
@@ -305,52 +308,9 @@ def _boolean(mask: Any) -> Any:
     return mask if mask is None or mask.dtype == bool else mask.astype(bool)
 
 
-def _shape(residuals: Residuals, covariance: Structure) -> tuple[int, ...]:
-    """That of all residuals, after broadcasting."""
-    rows, mean, d = residuals.rows, residuals.mean, covariance.width
-    try:
-        shape = jnp.broadcast_shapes(rows.shape, mean.shape, (*covariance.batch_shape, d))
-    except ValueError:
-        shape = (0,)
-    if shape[-1] != d or (rows.shape[-1:] not in [(), (d,)] and mean.shape[-1] != d):
-        raise ValueError(
-            "the data, the mean and the matrix must have shapes (..., d), (..., d) and (..., d, d) "
-            f"that broadcast; got {rows.shape}, {mean.shape} and {(*covariance.batch_shape, d, d)}"
-        )
-    if residuals.mask is None:
-        return shape
-    try:
-        if residuals.mask.shape[-1] == d:
-            return jnp.broadcast_shapes(shape, residuals.mask.shape)
-    except ValueError:
-        pass
-    raise ValueError(f"mask has shape {residuals.mask.shape}, but the data {rows.shape}")
-
-
-def _too_few(shape: tuple[int, ...]) -> bool:
-    """Whether there is at most one row, for which a pass would prepare more than it saves."""
-    return all(size in (0, 1) for size in shape[:-1]) or 0 in shape
-
-
-def _flat(residuals: Residuals, shape: tuple[int, ...]) -> Residuals:
-    """With rows (n, d), and a mean of the same shape or of (d,)."""
-    xp, d = namespace(residuals), shape[-1]
-
-    def table(array: Any, may_be_shared: bool = False) -> Any:
-        if array is None:
-            return None
-        if may_be_shared and all(size == 1 for size in array.shape[:-1]):
-            return xp.broadcast_to(array.reshape(-1), (d,))
-        return xp.broadcast_to(array, shape).reshape(math.prod(shape[:-1]), d)
-
-    rows, mean, fine, weights, mask, _ = residuals
-    weights = None if weights is None else weights.reshape(-1)
-    return Residuals(table(rows), table(mean, True), table(fine, True), weights, table(mask))
-
-
 def _one_matrix(cov: Any, scale_tril: Any, precision: Any) -> tuple[str, Any]:
-    forms = {"cov": cov, "scale_tril": scale_tril, "precision": precision}
-    given = [(kind, matrix) for kind, matrix in forms.items() if matrix is not None]
-    if len(given) != 1:
+    if (cov is None) + (scale_tril is None) + (precision is None) != 2:
         raise ValueError("give exactly one of cov, scale_tril and precision")
-    return given[0]
+    if cov is not None:
+        return "cov", cov
+    return ("scale_tril", scale_tril) if precision is None else ("precision", precision)

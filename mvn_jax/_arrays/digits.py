@@ -1,12 +1,48 @@
 """Keep the digits of host values until they are centred, where JAX would round them first."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels.modes import is_traced
 from mvn_jax._types import Array
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is None, or an array of real numbers that carries neither labels nor a mask."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf"
+    return value is None or isinstance(value, jax.Array)
+
+
+def are_safe(*values: Any) -> bool:
+    """Whether JAX takes these as they are. Each eager call asks, so it has to be quick."""
+    for value in values:
+        if type(value) is np.ndarray:
+            if value.dtype.kind != "f" or (value.itemsize > 4 and not jax.config.jax_enable_x64):
+                return False
+        elif value is not None and not isinstance(value, jax.Array):
+            return False
+    return True
+
+
+def common_float(values: list[Any]) -> Any:
+    """The dtype that JAX would compute in, but at least float32."""
+    kinds = [getattr(value, "dtype", type(value)) for value in values]
+    weak = [getattr(value, "weak_type", type(value) in (int, float)) for value in values]
+    return _common_float(tuple(zip(kinds, weak, strict=True)), jax.config.jax_enable_x64)
+
+
+@functools.cache
+def _common_float(kinds: tuple[tuple[Any, bool], ...], x64: bool) -> Any:
+    if any(np.dtype(kind).kind == "c" for kind, _ in kinds):
+        raise ValueError("the data, mean and matrix must be real, not complex")
+    strong = [jax.dtypes.canonicalize_dtype(kind) for kind, weak in kinds if not weak]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*strong, float)
+        return jnp.promote_types(dtype, jnp.float32)
 
 
 def centring(rows: Array, mean: Array, dtype: Any) -> tuple[Array, Array, Array | None]:
@@ -14,8 +50,8 @@ def centring(rows: Array, mean: Array, dtype: Any) -> tuple[Array, Array, Array 
     if not (_is_finer(rows, dtype) or _is_finer(mean, dtype)):
         return rows, mean, None
     with np.errstate(over="ignore", invalid="ignore"):
-        subtractable = isinstance(rows, np.ndarray) and not is_traced(mean)
-        if subtractable and np.broadcast_shapes(rows.shape, mean.shape) == rows.shape:
+        subtractable = isinstance(rows, np.ndarray) and not isinstance(mean, jax.core.Tracer)
+        if subtractable and np.broadcast(rows, np.asarray(mean)).shape == rows.shape:
             residuals = np.empty(rows.shape, dtype)
             np.subtract(rows, np.asarray(mean), out=residuals, dtype=np.float64)
             return residuals, np.zeros(rows.shape[-1], dtype), None
@@ -27,7 +63,7 @@ def centring(rows: Array, mean: Array, dtype: Any) -> tuple[Array, Array, Array 
 
 def rounded(value: Any, dtype: Any) -> Any:
     """As `dtype`. JAX itself would wrap a host integer around to 32 bits first."""
-    if not isinstance(value, np.ndarray | np.generic):
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype == dtype:
         return value
     with np.errstate(over="ignore"):
         return np.asarray(value, dtype)

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, solve_lower, times_transpose
+from mvn_jax._kernels.linalg import (
+    cholesky,
+    diagonal,
+    exp_on_diagonal,
+    row_norms,
+    solve_lower,
+    times_transpose,
+)
 from mvn_jax._kernels.modes import is_traced, namespace
 from mvn_jax._types import Array
 
@@ -18,7 +25,7 @@ def to_scale_tril(raw: Array) -> jax.Array:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     raw = _square(jnp.asarray(raw), "raw")
-    return _with_diagonal(raw, jnp.exp(diagonal(raw)))
+    return exp_on_diagonal(raw)
 
 
 def from_scale_tril(scale_tril: Array) -> jax.Array:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.gradients import unopened
+from mvn_jax._kernels.gradients import joined, unopened
 from mvn_jax._types import PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
@@ -26,6 +26,7 @@ BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
 _PLAIN_SUM_BLOCKS = {"float32": 64, "float64": 4096}
 # A program for fewer values is not traced for an accelerator unless the machine has one.
 _ACCELERATOR_VALUES = 2**25
+_CACHED_VALUES = 2**16
 
 
 def over_blocks(
@@ -57,17 +58,17 @@ def _loop(
         start = jnp.minimum(wanted, place(n - size))
         skip = None if count * size == n else (wanted - start).astype(jnp.int32)
         block = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), per_row)
-        return start, *function(block, shared, skip)
+        sums, values = function(block, shared, skip)
+        if skip is not None:
+            values = jax.tree.map(
+                lambda part: jnp.where(jnp.arange(size) < skip, 0, part.T).T, values
+            )
+        return start, sums, values
 
     def add(turn: Array, carry: PyTree) -> PyTree:
         total, lost, joined = carry
-        # From the end, so that what a block wrote for its skipped rows is overwritten.
-        start, term, values = on_block(needed - 1 - turn)
-        joined = jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            joined,
-            values,
-        )
+        start, term, values = on_block(turn)
+        joined = jax.tree.map(functools.partial(_add_rows, start), joined, values)
         if lost is None:
             return jax.tree.map(jnp.add, total, term), None, joined
         term = jax.tree.map(jnp.add, term, lost)  # Kahan's compensated sum
@@ -89,6 +90,32 @@ def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
     if rows.size < _ACCELERATOR_VALUES and jax.default_backend() == "cpu":
         return run(True)
     return lax.platform_dependent(cpu=lambda: run(True), default=lambda: run(False))
+
+
+def long_passes_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Under `vmap`, a CPU takes one member at a time if its first argument fills the cache."""
+    batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: function(*arguments))
+
+    @batchable.def_vmap
+    def rule(size: int, batched: Any, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
+
+        def run(on_cpu: bool) -> PyTree:
+            if on_cpu and not is_sharded(arguments):
+                return lax.map(lambda member: batchable(*joined(member, arguments)), mapped)
+            return jax.vmap(lambda member: function(*joined(member, arguments)))(mapped)
+
+        results = by_platform(run, arguments[0])
+        return results, jax.tree.map(lambda _: True, results)
+
+    return lambda rows, *rest: (batchable if exceeds(rows.size, _CACHED_VALUES) else function)(
+        rows, *rest
+    )
+
+
+def is_sharded(arrays: PyTree) -> bool:
+    """Whether a loop over the first axis might have to gather them from several devices."""
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(arrays))
 
 
 def over_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
@@ -155,6 +182,14 @@ def _split(n: int, limit: int) -> tuple[int, int]:
         size = -(-size // multiple) * multiple
         count = -(-n // size)
     return count, size
+
+
+def _add_rows(start: Array, whole: Array, part: Array) -> Array:
+    """Overwriting them would cost reverse mode a copy of the whole for each block."""
+    axes = lax.ScatterDimensionNumbers(tuple(range(part.ndim)), (), (0,))
+    return lax.scatter_add(
+        whole, start[None], part, axes, unique_indices=True, mode="promise_in_bounds"
+    )
 
 
 def _index_type(n: int) -> Any:

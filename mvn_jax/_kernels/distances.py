@@ -19,21 +19,13 @@ from mvn_jax._kernels import control, passes, rounding
 from mvn_jax._kernels.blocks import exceeds, over_shards
 from mvn_jax._kernels.gradients import joined, nonzero
 from mvn_jax._kernels.layouts import Layout
-from mvn_jax._kernels.linalg import NARROW, row_norms, squared_norms, whiten
-from mvn_jax._kernels.modes import constant, namespace, plain_rules
+from mvn_jax._kernels.linalg import row_norms
+from mvn_jax._kernels.modes import constant, plain_rules
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._types import PyTree
 
 # A gradient in each row is quicker if z is stored, which is done for up to so many values.
 _STORED_VALUES = 2**23
-
-
-def any_distances(residuals: Any, scale_tril: Any) -> Any:
-    """|z|^2 for each row, with any batch axes."""
-    d = scale_tril.shape[-1]
-    if namespace(residuals, scale_tril) is jnp and d <= NARROW and scale_tril.ndim > 2:
-        return passes.unrolled_norms(jnp.unstack(residuals, axis=-1), scale_tril)
-    return squared_norms(whiten(scale_tril, residuals))
 
 
 @jax.custom_jvp
@@ -49,22 +41,31 @@ def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
     rows_dot, mean_dot = _own_and_shared(moved)
 
+    whitener = passes.whitener_for(residuals.rows, scale_tril)
+    shift = jnp.zeros_like(whitener[0]) if mean_dot is None else mean_dot @ whitener
+    stretch = jnp.zeros_like(whitener) if scale_dot is None else whitener.T @ scale_dot
+    if rows_dot is None:
+        raw = whitener @ stretch @ whitener.T, whitener @ shift
+        half = _raw_if_safe(
+            lambda: passes.quadratic(residuals, None, *raw),
+            lambda: passes.quadratic(residuals, whitener, stretch, shift),
+            residuals,
+            scale_tril,
+            whitener,
+        )
+        return distances(residuals, scale_tril), -2 * half
+
     def on_shard(per_row: PyTree, shared: PyTree) -> PyTree:
         (rows, rows_dot), (common, whitener, shift, stretch) = per_row, shared
         layout = Layout(0, len(whitener))  # only for its tiles
         z = jnp.concatenate(layout.whiten(joined(rows, common), whitener), axis=1)
-        half = jnp.zeros_like(z[:, 0])
-        if rows_dot is not None:
-            half += (layout.unwhiten(z, whitener) * rows_dot).sum(axis=1)
-        if shift is not None:
+        half = (layout.unwhiten(z, whitener) * rows_dot).sum(axis=1)
+        if mean_dot is not None:
             half -= z @ shift
-        if stretch is not None:
+        if scale_dot is not None:
             half -= ((z @ stretch) * z).sum(axis=1)
         return None, ((z * z).sum(axis=1), 2 * half)
 
-    whitener = passes.whitener_for(residuals.rows, scale_tril)
-    shift = None if mean_dot is None else mean_dot @ whitener
-    stretch = None if scale_dot is None else whitener.T @ scale_dot
     per_row, common = residuals.split()
     return over_shards(on_shard, (per_row, rows_dot), (common, whitener, shift, stretch))[1]
 
@@ -94,7 +95,18 @@ def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if norms is not None and mean_dot is None and scale_dot is None:
         return _weighted_sum(norms, weights), change
     whitener = passes.whitener_for(residuals.rows, scale_tril)
-    total, scatter = _whitened_moments(residuals, scale_tril, whitener)
+
+    def whitened_afterwards() -> Any:
+        total, scatter = passes.moments(residuals, None)
+        return total @ whitener, whitener.T @ scatter @ whitener
+
+    total, scatter = _raw_if_safe(
+        whitened_afterwards,
+        lambda: passes.moments(residuals, whitener),
+        residuals,
+        scale_tril,
+        whitener,
+    )
     change -= 2 * whitened_change(total, scatter, whitener, mean_dot, scale_dot)
     return jnp.trace(scatter), change
 
@@ -110,21 +122,17 @@ def _own_and_shared(moved: Residuals) -> tuple[Any, Any]:
     return -moved.mean if moved.rows is None else moved.rows - moved.mean, None
 
 
-def _whitened_moments(residuals: Residuals, scale_tril: Array, whitener: Array) -> Any:
-    def of_whitened_rows() -> Any:
-        return passes.moments(residuals, whitener)
-
-    def whitened_afterwards() -> Any:  # half the work, but it squares the condition number
-        total, scatter = passes.moments(residuals, None)
-        return total @ whitener, whitener.T @ scatter @ whitener
-
+def _raw_if_safe(
+    raw: Any, whitened: Any, residuals: Residuals, scale_tril: Array, whitener: Array
+) -> Any:
+    """Not to whiten the rows halves the work of a pass, but squares the condition number."""
     if not passes.is_long(residuals.rows):
-        return of_whitened_rows()
+        return whitened()
     spread, inverse = row_norms(constant(scale_tril)), constant(whitener)
     growth = row_norms(inverse.T * spread).max()
     in_range = (abs(jnp.log(spread)) < jnp.log(jnp.finfo(spread.dtype).max) / 4).all()
     is_safe = (growth < rounding.one_pass_limit(spread.dtype)) & in_range
-    return control.either(is_safe, whitened_afterwards, of_whitened_rows)
+    return control.either(is_safe, raw, whitened)
 
 
 def whitened_change(

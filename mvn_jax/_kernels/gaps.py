@@ -5,8 +5,8 @@ With few gaps the precision K is quickest, as only K_gg has to be inverted:
     the gaps have mean -K_gg^-1 (K r)_g and covariance K_gg^-1,   det S_oo = det S det K_gg
 
 With few observed entries it is S_oo that is small. So a row needs the inverse of at most d / 2
-listed columns. Both ways square the condition number of the Cholesky factor, and `ByFactor`, which
-is slow, does not.
+listed columns. Both ways square the condition number of the Cholesky factor; `marginals` has slower
+ones that do not.
 """
 
 import dataclasses
@@ -14,15 +14,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control, linalg, lists, rounding
+from mvn_jax._kernels import control, lists
 from mvn_jax._kernels.forms import Block, Form, Sums, weighted_scatter
 from mvn_jax._kernels.gradients import with_gradient
-from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.widths import block_rows
 from mvn_jax._kernels.widths import plan as plan
 from mvn_jax._types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
@@ -30,20 +29,6 @@ from mvn_jax._types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
 Table = Float[Array, "n d"]
 Mask = Bool[Array, "n d"]
 Terms = tuple[Float[Array, " n"], Float[Array, " n"]]  # log det S_oo and r_o^T S_oo^-1 r_o
-
-
-_FEW_ROWS_WORK = 2**22  # n d^3, up to which lists would take longer to compile than they save
-
-
-def are_few(n: int, d: int) -> bool:
-    return not jax.export.is_symbolic_dim(n) and n * d**3 <= _FEW_ROWS_WORK
-
-
-def is_squarable(scale_tril: Matrix) -> Scalar:
-    """Whether the covariance and its inverse keep enough of the factor's digits."""
-    root = constant(scale_tril)
-    growth = rounding.amplification(root, linalg.row_norms(root))
-    return growth < rounding.squaring_limit(root.dtype)
 
 
 class _System(NamedTuple):
@@ -192,55 +177,3 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
         )
     in_form = Listed(in_matrices, None, None, None, by_side[0].sum(), form.widths)
     return weights @ log_dets + (form.matrices * scatters).sum(), (in_form, in_block)
-
-
-@pytree
-class Padded(Form):
-    """The gaps become independent columns of variance one, which add nothing to either term."""
-
-    cov: Float[Array, "*batch d d"]
-    invalid: Float[
-        Array, "*batch"
-    ]  # zero, or NaN if S is not a covariance, whatever the mask hides
-
-    @property
-    def values_per_row(self) -> int:
-        return 3 * self.cov.shape[-1] ** 2
-
-    def terms(self, residuals: Table, mask: Mask) -> Terms:
-        xp, both = namespace(self, mask), mask[..., :, None] & mask[..., None, :]
-        root = linalg.cholesky(xp.where(both, self.cov, np.eye(mask.shape[-1], dtype=bool)))
-        distance = linalg.squared_norms(linalg.whiten(root, residuals))
-        return linalg.log_det_of_root(root) + self.invalid, distance
-
-
-@pytree
-class ByFactor(Form):
-    """Put each row's observed columns first, and make the factor triangular again."""
-
-    scale_tril: Float[Array, "*n d d"]
-
-    @property
-    def values_per_row(self) -> int:
-        return 4 * self.scale_tril.size
-
-    def terms(self, residuals: Table, mask: Mask) -> Terms:
-        xp, (root, z, seen, _) = namespace(self, residuals), self._whiten(residuals, mask)
-        logs = xp.log(linalg.diagonal(root))
-        invalid = 0 * logs[:, 0]  # NaN even where the mask hides it
-        return 2 * (seen * logs).sum(axis=1) + invalid, linalg.squared_norms(z)
-
-    def conditional(self, residuals: Table, mask: Mask) -> tuple[Table, Table]:
-        xp, (root, z, seen, order) = namespace(self, residuals), self._whiten(residuals, mask)
-        in_order = (linalg.rows_times(z, root.mT), linalg.squared_norms(root * ~seen[:, None]))
-        back = xp.argsort(order, axis=1)
-        filled, variances = (xp.take_along_axis(part, back, axis=1) for part in in_order)
-        return filled, variances
-
-    def _whiten(self, residuals: Table, mask: Mask) -> tuple[Array, ...]:
-        xp = namespace(self, residuals)
-        order = xp.argsort(~mask, axis=1, stable=True)
-        residuals, seen = (xp.take_along_axis(part, order, axis=1) for part in (residuals, mask))
-        factors = xp.broadcast_to(self.scale_tril, (*order.shape, order.shape[1]))
-        root = linalg.triangular_root(xp.take_along_axis(factors, order[..., None], axis=1).mT)
-        return root, xp.where(seen, linalg.whiten(root, residuals), 0), seen, order

@@ -8,6 +8,7 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -56,18 +57,13 @@ class Layout:
         return jnp.concatenate(parts, axis=1)
 
     def moments(self, residuals: Residuals, matrix: Array | None, solve: bool) -> Moments:
-        (n, d), (per_row, common) = residuals.rows.shape, residuals.split()
-        fold = 1
-        if exceeds(n * d, _FOLDED_VALUES) and (matrix is None or d <= NARROW):
-            fold = 2 ** max(0, math.ceil(math.log2(_REGISTER_BYTES / common_size(residuals) / d)))
-        if fold > 1:
-            common = common.each_part(lambda part: jnp.tile(part, fold))
-            matrix = None if matrix is None else jnp.kron(np.eye(fold, dtype=matrix.dtype), matrix)
+        d, (per_row, common), fold = self.d, residuals.split(), self._fold(residuals, matrix)
+        common, matrix = _abreast((common, matrix), fold)
 
         def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
             rows = joined(_folded(block, fold), shared[0])
             tiles = self.whiten(rows, shared[1], solve)
-            if skip is not None or len(block.rows) % fold:
+            if skip is not None or block.rows.shape[0] % fold:
                 tiles = [jnp.where(_kept(len(block.rows), skip, fold, d), z, 0) for z in tiles]
             weights = rows.weights
             weighted = tiles if weights is None else [weights * z for z in tiles]
@@ -85,6 +81,29 @@ class Layout:
         on_diagonal = (scatter[k : k + d, k : k + d] for k in range(0, fold * d, d))
         total = jnp.concatenate(sums).reshape(fold, d).sum(axis=0)
         return total, functools.reduce(jnp.add, on_diagonal)
+
+    def quadratic(
+        self, residuals: Residuals, whitener: Array | None, matrix: Array, vector: Array
+    ) -> Array:
+        """z . (z matrix + vector) for each row. In reverse, that is a pass for the moments."""
+        (per_row, common), fold = residuals.split(), self._fold(residuals, whitener)
+
+        def on_block(block: Residuals, shared: PyTree, _: Any) -> PyTree:
+            common, whitener, matrix, vector = shared
+            z = jnp.concatenate(self.whiten(joined(_folded(block, fold), common), whitener), axis=1)
+            products = (z * (z @ matrix + vector)).reshape(-1, self.d)
+            return None, products.sum(axis=1)[: block.rows.shape[0]]
+
+        shared = _abreast((common, whitener, matrix, vector), fold)
+        return over_blocks(on_block, per_row, shared, self.block_rows)[1]
+
+    def _fold(self, residuals: Residuals, matrix: Array | None) -> int:
+        if not exceeds(residuals.rows.size, _FOLDED_VALUES) or (
+            matrix is not None and self.d > NARROW
+        ):
+            return 1
+        lanes = _REGISTER_BYTES / residuals.mean.dtype.itemsize
+        return 2 ** max(0, math.ceil(math.log2(lanes / self.d)))
 
     def product(self, left: Array, right: Array) -> Array:
         """left^T right."""
@@ -131,7 +150,7 @@ class AcceleratorLayout(Layout):
         if matrix is not None:
             matrix = jnp.eye(d + 1, dtype=matrix.dtype).at[:d, :d].set(matrix)
         copies = (2 + 2 * solve + (residuals.weights is not None)) * (d + 1) / d
-        copies *= common_size(residuals) / residuals.rows.dtype.itemsize
+        copies *= residuals.mean.dtype.itemsize / residuals.rows.dtype.itemsize
         both = over_blocks(on_block, per_row, (common, matrix), self._rows(self.n, d, copies))[0]
         return both[d, :d], both[:d, :d]
 
@@ -152,6 +171,9 @@ class AcceleratorLayout(Layout):
             left, right = lax.optimization_barrier((split(left), split(right)))
         return lax.optimization_barrier(jnp.einsum("lni,lnj->lij", left, right)).sum(axis=0)
 
+    def _fold(self, residuals: Residuals, matrix: Array | None) -> int:
+        return 1
+
     def _rows(self, n: int, d: int, copies: float) -> int:
         if not isinstance(n, int):
             return n
@@ -164,10 +186,6 @@ def column_tiles(d: int) -> list[slice]:
     tiles = min(4, max(2, round(d / 192)))
     edges = [-(-d * tile // (8 * tiles)) * 8 for tile in range(tiles)] + [d]
     return [slice(*pair) for pair in itertools.pairwise(edges)]
-
-
-def common_size(residuals: Residuals) -> int:
-    return residuals.mean.dtype.itemsize
 
 
 def _in_one_reduction(residuals: Residuals, whitener: Array | None) -> Moments:
@@ -193,12 +211,24 @@ def _in_one_reduction(residuals: Residuals, whitener: Array | None) -> Moments:
     return both[d, :d], both[:d, :d]
 
 
+def _abreast(shared: PyTree, fold: int) -> PyTree:
+    """Vectors and matrices for folded rows."""
+
+    def widen(part: Array) -> Array:
+        if part.ndim == 1:
+            return jnp.tile(part, fold)
+        return jnp.kron(np.eye(fold, dtype=part.dtype), part)
+
+    return shared if fold == 1 else jax.tree.map(widen, shared)
+
+
 def _folded(block: Residuals, fold: int) -> Residuals:
     """With `fold` rows abreast, and weights that broadcast against them."""
     d, weights = block.rows.shape[1], block.weights
+    if fold == 1:
+        return block._replace(weights=None if weights is None else weights[:, None])
     if weights is not None:
-        weights = _pad_rows(weights, fold).reshape(-1, fold)
-        weights = jnp.repeat(weights, d, axis=1) if fold > 1 else weights
+        weights = jnp.repeat(_pad_rows(weights, fold).reshape(-1, fold), d, axis=1)
     folded = block.each_part(lambda part: _pad_rows(part, fold).reshape(-1, fold * d))
     return folded._replace(weights=weights)
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.linalg import blas, lapack
 
 from mvn_jax._kernels import triangular
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._kernels.threads import serial_unless_large
 from mvn_jax._types import Array
 
@@ -27,6 +27,25 @@ def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
 def diagonal_matrix(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
     xp = namespace(values)
     return xp.where(xp.eye(values.shape[-1], dtype=bool), values[..., None], 0)
+
+
+@jax.custom_jvp
+@plain_rules
+def exp_on_diagonal(raw: Float[jax.Array, "*batch d d"]) -> Float[jax.Array, "*batch d d"]:
+    """The lower triangle, with the exponential of the diagonal."""
+    on_diagonal = jnp.eye(raw.shape[-1], dtype=bool)
+    return jnp.where(on_diagonal, jnp.exp(diagonal(raw))[..., None], jnp.tril(raw, -1))
+
+
+@exp_on_diagonal.defjvp
+@plain_rules
+def _exp_on_diagonal_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[Array, Array]:
+    """Elementwise, so that it fuses: in reverse, the slice of a diagonal is a slow padding."""
+    (raw,), (change,) = primals, tangents
+    slope = jnp.where(jnp.eye(raw.shape[-1], dtype=bool), jnp.exp(diagonal(raw))[..., None], 1)
+    return exp_on_diagonal(raw), jnp.tril(slope * change)
 
 
 def times_transpose(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d d"]:

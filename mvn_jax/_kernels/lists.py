@@ -5,6 +5,7 @@ would take one call for each small matrix. A symmetric matrix is held as its pac
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -84,6 +85,10 @@ def pairs(lists: Lists, stride: int) -> Int[Array, "pairs n"]:
     """Where each row's submatrix is in a flat matrix with rows of `stride` entries."""
     lower, upper = np.tril_indices(len(lists))
     return take(lists, lower) * stride + take(lists, upper)
+
+
+def unpacked(matrix: Packed) -> Float[Array, "width width n"]:
+    return take(matrix, _places(math.isqrt(2 * len(matrix))))
 
 
 def take(values: Array, places: Array) -> Array:
@@ -200,7 +205,7 @@ def _outer_jvp(primals: Any, tangents: Any) -> tuple[Packed, Packed]:
 
 def _factorize(matrix: Packed, right: Array) -> Solved:
     xp = namespace(matrix, right)
-    root = linalg.cholesky(xp.moveaxis(take(matrix, _places(len(right))), -1, 0))
+    root = linalg.cholesky(xp.moveaxis(unpacked(matrix), -1, 0))
     inverse = linalg.times_transpose(linalg.invert_lower(root).mT)
     solution = linalg.rows_times(right.T, inverse).T
     packed = xp.moveaxis(inverse, 0, -1)[np.tril_indices(len(right))]

@@ -55,6 +55,15 @@ def is_staging() -> bool:
     return isinstance(lax.stop_gradient(0.0), jax.core.Tracer)
 
 
+def stored(array: Any) -> Any:
+    """The same numbers. On a CPU, XLA would else move the steps before it into a later sum.
+
+    That takes up to thirty times as long, and no barrier prevents it.
+    """
+    bits = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, bits.nexp, bits.nmant)
+
+
 def constant(tree: PyTree) -> PyTree:
     """`stop_gradient` that leaves NumPy arrays as they are."""
     return jax.tree.map(

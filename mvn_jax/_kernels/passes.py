@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, Moments
 from mvn_jax._kernels.linalg import diagonal, invert_lower
+from mvn_jax._kernels.modes import stored
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import invert_by_halves
 from mvn_jax._types import PyTree
 
 _LONG_PASS = 10**6  # values, which take longer than a second way to pass over them takes to choose
+_STORED_ROWS = 2**22
 _ROWS_PER_COLUMN = 8  # with fewer, the d^3 work of choosing is not small beside the pass
 
 
@@ -48,31 +50,43 @@ def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Arra
     """|z|^2 for each row, or their weighted sum."""
 
     def kernel(layout: Layout, shard: Residuals, matrices: Any) -> PyTree:
-        is_unrolled = len(scale_tril) <= layout.unrolled_width
-
-        def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
-            rows, (scale_tril, whitener) = joined(block, shared[0]), shared[1]
-            rows = rows.without(skip) if summed else rows
-            if is_unrolled:
-                columns = [
-                    rows.columns(slice(j, j + 1)).formed()[:, 0] for j in range(len(whitener))
-                ]
-                squares = [unrolled_norms(columns, scale_tril)[:, None]]
-            else:
-                squares = [z * z for z in layout.whiten(rows, whitener)]
+        def by_substitution(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
+            rows, scale_tril = joined(block, shared[0]), shared[1][0]
+            columns = [rows.columns(slice(j, j + 1)).formed()[:, 0] for j in range(layout.d)]
+            norms = unrolled_norms(columns, scale_tril)
             if not summed:
-                return None, sum(part.sum(axis=1) for part in squares)
-            if rows.weights is not None:
-                squares = [rows.weights[:, None] * part for part in squares]
-            return sum(part.sum() for part in squares), None
+                return None, norms
+            weights = rows.after(skip).weights
+            return stored(norms if weights is None else weights * norms).sum(), None
+
+        def by_product(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
+            rows, whitener = joined(block, shared[0]), shared[1][1]
+            if not summed:
+                return None, sum((z * z).sum(axis=1) for z in layout.whiten(rows, whitener))
+            weights = 1 if rows.weights is None else rows.weights[:, None]
+            tiles = layout.whiten(rows.without(skip), whitener)
+            return sum((weights * z * z).sum() for z in tiles), None
 
         per_row, common = shard.split()
-        if is_unrolled and not summed:  # one loop that reads each row once and stores nothing
+        on_block = by_substitution if layout.d <= layout.unrolled_width else by_product
+        # Without blocks it is one read, which stores nothing but a number for each row.
+        if on_block is by_substitution and not (
+            summed and exceeds(shard.rows.shape[0], _STORED_ROWS)
+        ):
             return on_block(per_row, (common, matrices), None)
         return over_blocks(on_block, per_row, (common, matrices), layout.block_rows)
 
     matrices = scale_tril, whitener_for(residuals.rows, scale_tril)
     return _on_each_shard(kernel, residuals, matrices)[not summed]
+
+
+def quadratic(residuals: Residuals, whitener: Array | None, matrix: Array, vector: Array) -> Array:
+    """z . (z matrix + vector) for each row."""
+
+    def kernel(layout: Layout, shard: Residuals, shared: Any) -> PyTree:
+        return None, layout.quadratic(shard, *shared)
+
+    return _on_each_shard(kernel, residuals, (whitener, matrix, vector))[1]
 
 
 def pulls(residuals: Residuals, whitener: Array) -> tuple[Array, Array]:
@@ -99,9 +113,7 @@ def unrolled_norms(columns: Sequence[Array], scale_tril: Array) -> Array:
         for j in range(i):
             rest -= scale_tril[..., i, j] * z[j]
         z.append(rest * reciprocals[..., i])
-    norms, bits = functools.reduce(jnp.add, (entry * entry for entry in z)), jnp.finfo(z[0].dtype)
-    # It changes nothing, but keeps XLA from moving all this into a sum, at thirty times the cost.
-    return lax.reduce_precision(norms, bits.nexp, bits.nmant)
+    return functools.reduce(jnp.add, (entry * entry for entry in z))
 
 
 def _on_each_shard(kernel: Callable[..., PyTree], residuals: Residuals, shared: PyTree) -> PyTree:

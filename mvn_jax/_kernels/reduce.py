@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mvn_jax._kernels import control, passes, rounding
-from mvn_jax._kernels.blocks import map_shards, sum_shards
+from mvn_jax._kernels.blocks import long_passes_in_turn, map_shards, sum_shards
 from mvn_jax._kernels.forms import count_of
 from mvn_jax._kernels.gradients import nonzero
 from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
@@ -61,6 +61,7 @@ class _Pass(NamedTuple):
 
 
 @jax.custom_jvp
+@long_passes_in_turn
 @plain_rules
 def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
     """One pass for most data; more, each whitened by the last, if that was not accurate."""
@@ -171,8 +172,9 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
         if weights is None:
             anchor = rows[0].astype(dtype)
             return (anchor + (some - anchor).mean(axis=0))[None], jnp.ones(1, dtype)
-        heaviest = weights.max()
-        anchor = jnp.where(heaviest > 0, rows[weights.argmax()], 0).astype(dtype)
+        anchor, heaviest = control.either(
+            counts.max() > 0, lambda: _heaviest(some, counts), lambda: _heaviest(rows, weights)
+        )
         count = counts.sum() + heaviest
         offset = counts @ without_void_rows(some - anchor, counts) / jnp.where(count > 0, count, 1)
         return (anchor + offset)[None], count[None]
@@ -184,6 +186,12 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
     return anchor + (counts[:, None] * (means - anchor)).sum(axis=0) / (
         counts.sum() + (counts.max() == 0)
     )
+
+
+def _heaviest(rows: Array, weights: Array) -> tuple[Array, Array]:
+    """The row of the largest weight, or zeros if none counts, and that weight."""
+    place = weights.argmax()
+    return jnp.where(weights[place] > 0, rows[place], 0).astype(weights.dtype), weights[place]
 
 
 def _spaced(per_row: PyTree, count: int) -> PyTree:

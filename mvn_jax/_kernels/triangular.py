@@ -19,6 +19,7 @@ from mvn_jax._kernels import control
 from mvn_jax._kernels.modes import plain_rules
 
 _VECTORIZED_SIZE = 16
+_VECTORIZED_SUBSTITUTION = 32  # with one right-hand side
 
 
 def _batched_on_cpu(
@@ -30,7 +31,8 @@ def _batched_on_cpu(
     @plain_rules
     def on_cpu(*batches: Array) -> Array:
         sharded = any(jax.typeof(batch).sharding.mesh.size > 1 for batch in batches)
-        if batches[0].shape[-1] > _VECTORIZED_SIZE and not sharded:  # a loop would gather shards
+        limit = _VECTORIZED_SUBSTITUTION if batches[-1].shape[-1] == 1 else _VECTORIZED_SIZE
+        if batches[0].shape[-1] > limit and not sharded:  # a loop would gather shards
             return lax.map(lambda matrices: function(*matrices), batches)
         return jnp.moveaxis(small(*(jnp.moveaxis(batch, 0, -1) for batch in batches)), -1, 0)
 
@@ -106,16 +108,18 @@ _solve, _solve_transposed = map(_solver, (False, True))
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-@jax.jit
-def solve_lower(lower: Array, right: Array) -> Array:
+@functools.partial(jax.jit, static_argnames="transposed")
+def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
+    """lower^-1 right, or lower^-T right."""
     if lower.ndim > 2:
-        return jax.vmap(solve_lower)(lower, right)
+        return jax.vmap(functools.partial(solve_lower, transposed=transposed))(lower, right)
     lower, right = control.varying_like((lower, right), ())
+    solvers = (_solve_transposed, _solve) if transposed else (_solve, _solve_transposed)
     return lax.custom_linear_solve(
-        lambda x: _product(jnp.tril(lower), x),
+        lambda x: _product(jnp.tril(lower).T if transposed else jnp.tril(lower), x),
         right,
-        solve=lambda _, b: _solve(lower, b),
-        transpose_solve=lambda _, b: _solve_transposed(lower, b),
+        solve=lambda _, b: solvers[0](lower, b),
+        transpose_solve=lambda _, b: solvers[1](lower, b),
     )
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
+from mvn_jax._kernels import batches, gaps, linalg, marginals, rounding, sums
 from mvn_jax._kernels import distances as tuned
-from mvn_jax._kernels import gaps, linalg, rounding, sums
 from mvn_jax._kernels.forms import Either, Form, count_of
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._kernels.sums import Residuals
@@ -87,7 +87,7 @@ class Structure(Form):
         if widths is not None:
             return self.listed(widths)
         root = self.scale_tril()
-        return Either(gaps.is_squarable(root), self._quick_form(n), gaps.ByFactor(root))
+        return Either(marginals.is_squarable(root), self._quick_form(n), marginals.ByFactor(root))
 
     def listed(self, widths: Sequence[int]) -> gaps.Listed:
         root = self.scale_tril()
@@ -98,12 +98,14 @@ class Structure(Form):
 
     def _quick_form(self, n: int) -> Form:
         traced = namespace(self) is jnp
-        if traced and gaps.are_few(n, self.width):
+        if traced and marginals.are_few(n, self.width):
             return self._padded()
         return self.listed(usual_widths(self.width, traced))
 
-    def _padded(self) -> gaps.Padded:
-        return gaps.Padded(self.dense(), 0 * constant(linalg.log_det_of_root(self.scale_tril())))
+    def _padded(self) -> marginals.Padded:
+        return marginals.Padded(
+            self.dense(), 0 * constant(linalg.log_det_of_root(self.scale_tril()))
+        )
 
     def _form_for(self, residuals: Residuals, widths: Sequence[int] | None) -> Form:
         if residuals.mask is None:
@@ -201,9 +203,9 @@ class Structure(Form):
         """The expected residuals, and their variances, given each row's observed cells."""
         xp, root = namespace(self, residuals), self.scale_tril()
         if self.batch_shape:
-            return gaps.ByFactor(root).conditional(residuals, mask)
+            return marginals.ByFactor(root).conditional(residuals, mask)
         quick = self.listed(usual_widths(self.width, traced=xp is jnp, sides=1))
-        form = Either(gaps.is_squarable(root), quick, gaps.ByFactor(root))
+        form = Either(marginals.is_squarable(root), quick, marginals.ByFactor(root))
         filled, variances = sums.each_row(_conditional, form, _as_they_are(residuals, mask))
         return filled, xp.where(mask.any(axis=1, keepdims=True), variances, self.diagonal())
 
@@ -241,7 +243,7 @@ class Cholesky(Structure):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
-        return linalg.log_det_of_root(self.factor), tuned.any_distances(residuals, self.factor)
+        return batches.of_factors(self.factor, residuals)
 
     def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
         if not self._is_tuned_for(residuals):

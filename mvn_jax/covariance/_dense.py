@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Float
 
-from mvn_jax._kernels import gaps, linalg
+from mvn_jax._kernels import batches, gaps, linalg, marginals
 from mvn_jax._kernels.forms import Either, Form
 from mvn_jax._kernels.modes import constant, namespace, plain_rules
 from mvn_jax._types import Array, pytree
@@ -28,11 +28,13 @@ class Dense(Structure):
         return linalg.cholesky((self.matrix + self.matrix.mT) / 2)
 
     def factored(self) -> Structure:
-        return Cholesky(self.scale_tril())
+        return self if self.batch_shape else Cholesky(self.scale_tril())
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
+        if self.batch_shape:
+            return batches.of_matrices(self.matrix, residuals)
         return _Inverse(*invert(self.matrix)).terms(residuals)
 
     def form(self) -> Form:
@@ -41,9 +43,9 @@ class Dense(Structure):
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         """It has no factor that would keep more digits than its own submatrices do."""
         quick = self._quick_form(n) if widths is None else self.listed(widths)
-        if widths is not None or isinstance(quick, gaps.Padded):
+        if widths is not None or isinstance(quick, marginals.Padded):
             return quick
-        return Either(gaps.is_squarable(self.scale_tril()), quick, self._padded())
+        return Either(marginals.is_squarable(self.scale_tril()), quick, self._padded())
 
     def listed(self, widths: Sequence[int]) -> gaps.Listed:
         spread = constant(self.diagonal()) ** 0.5

@@ -1,0 +1,111 @@
+"""Rows and covariances with any batch axes, brought to a pass over (n, d) rows where one pays."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mvn_jax._kernels.blocks import exceeds
+from mvn_jax._kernels.modes import namespace
+from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._types import Array
+from mvn_jax.covariance._base import Structure
+
+Shape = tuple[int, ...]
+
+_ROWS_FOR_A_PASS = 64  # for each member of a batch, as for each component of a mixture
+_SLIGHT_WIDTH = 4  # up to here, a sum over the members can take longer than their densities
+
+
+def each_row(function: RowFunction, residuals: Residuals, covariance: Structure) -> Array:
+    """`function(form, residuals, mask)`, which gives one number for each row."""
+    xp, shape, batch = (
+        namespace(residuals, covariance),
+        shape_of(residuals, covariance),
+        covariance.batch_shape,
+    )
+    if batch and xp is jnp and exceeds(math.prod(shape[:-1]), _ROWS_FOR_A_PASS * math.prod(batch)):
+        return _by_member(function, residuals, covariance)
+    covariance = _accurate(covariance, residuals)
+    if batch or _too_few(shape):
+        return function(covariance, xp.broadcast_to(residuals.formed(), shape), residuals.mask)
+    return covariance.each(function, _flat(residuals, shape)).reshape(shape[:-1])
+
+
+def total(residuals: Residuals, covariance: Structure) -> Array:
+    """The weighted sum of the log-densities."""
+    shape = shape_of(residuals, covariance)
+    if covariance.batch_shape or _too_few(shape):
+        return covariance.batch_total(residuals)
+    return _accurate(covariance, residuals).total(_flat(residuals, shape))
+
+
+def shape_of(residuals: Residuals, covariance: Structure) -> Shape:
+    """That of all residuals, after broadcasting."""
+    rows, mean, d = residuals.rows, residuals.mean, covariance.width
+    try:
+        shape = jnp.broadcast_shapes(rows.shape, mean.shape, (*covariance.batch_shape, d))
+    except ValueError:
+        shape = (0,)
+    if shape[-1] != d or (rows.shape[-1:] not in [(), (d,)] and mean.shape[-1] != d):
+        raise ValueError(
+            "the data, the mean and the matrix must have shapes (..., d), (..., d) and (..., d, d) "
+            f"that broadcast; got {rows.shape}, {mean.shape} and {(*covariance.batch_shape, d, d)}"
+        )
+    if residuals.mask is None:
+        return shape
+    try:
+        if residuals.mask.shape[-1] == d:
+            return jnp.broadcast_shapes(shape, residuals.mask.shape)
+    except ValueError:
+        pass
+    raise ValueError(f"mask has shape {residuals.mask.shape}, but the data {rows.shape}")
+
+
+def _by_member(function: RowFunction, residuals: Residuals, covariance: Structure) -> Array:
+    """`vmap` over the first batch axis of the covariance."""
+    size, depth = covariance.batch_shape[0], len(covariance.batch_shape)
+
+    def member(index: Any) -> Array:
+        def pick(array: Array, rank: int = 1) -> Array:
+            if (axis := array.ndim - rank - depth) < 0:
+                return array
+            if array.shape[axis] == 1:
+                return array.squeeze(axis)
+            return lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
+
+        return each_row(function, residuals.each_part(pick), covariance.map_batch(pick))
+
+    values = jax.vmap(member, out_axes=-depth)(jnp.arange(size))
+    if covariance.width > _SLIGHT_WIDTH:
+        return values
+    # Made flat, they are really transposed, which spares a sum over the members a slow stride.
+    return lax.optimization_barrier(values.ravel()).reshape(values.shape)
+
+
+def _accurate(covariance: Structure, residuals: Residuals) -> Structure:
+    """A pass over rows with gaps sees to that by itself."""
+    return covariance.factored() if residuals.mask is None else covariance
+
+
+def _too_few(shape: Shape) -> bool:
+    """Whether there is at most one row, for which a pass would prepare more than it saves."""
+    return all(size in (0, 1) for size in shape[:-1]) or 0 in shape
+
+
+def _flat(residuals: Residuals, shape: Shape) -> Residuals:
+    """With rows (n, d), and a mean of the same shape or of (d,)."""
+    xp, d = namespace(residuals), shape[-1]
+
+    def table(array: Any, may_be_shared: bool = False) -> Any:
+        if array is None:
+            return None
+        if may_be_shared and all(size == 1 for size in array.shape[:-1]):
+            return xp.broadcast_to(array.reshape(-1), (d,))
+        return xp.broadcast_to(array, shape).reshape(math.prod(shape[:-1]), d)
+
+    rows, mean, fine, weights, mask, _ = residuals
+    weights = None if weights is None else weights.reshape(-1)
+    return Residuals(table(rows), table(mean, True), table(fine, True), weights, table(mask))
