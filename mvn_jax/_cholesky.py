@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from mvn_jax._kernels.linalg import diagonal, solve_lower, whiten
+from mvn_jax._kernels.linalg import diagonal, exp_on_diagonal, solve_lower, whiten
 from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._types import Array, Matrix, Scalar, Vector
 
@@ -18,7 +18,7 @@ def to_scale_tril(raw: Float[Array, "... d d"]) -> Float[jax.Array, "... d d"]:
     >>> to_scale_tril(jnp.zeros((2, 2))).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    return jnp.asarray(with_diagonal(_square(raw, "raw"), jnp.exp))
+    return jnp.asarray(exp_on_diagonal(_square(raw, "raw")))
 
 
 @plain_rules
