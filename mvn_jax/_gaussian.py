@@ -17,6 +17,7 @@ from mvn_jax._data.placement import host_float64, to_host
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.modes import is_traced, namespace, plain_rules
 from mvn_jax._kernels.programs import in_place, program
+from mvn_jax._kernels.threads import by_blocks
 from mvn_jax._likelihood import log_density
 from mvn_jax._types import Array, Names, PyTree
 from mvn_jax.covariance import Structure, as_structure
@@ -168,9 +169,13 @@ class Gaussian:
 
         def given_values(self: Gaussian, known: Array) -> tuple[Array, Structure]:
             regress, covariance = self.structure.given(seen, rest)
-            return self.mean[..., rest] + regress(
-                residuals(known, self.mean[..., seen])
-            ), covariance
+            base, centre = self.mean[..., rest], self.mean[..., seen]
+
+            def expected(rows: Any) -> Array:
+                return base + regress(residuals(known[rows], centre))
+
+            is_table = namespace(self, known) is np and known.ndim == 2 and not self.batch_shape
+            return by_blocks(expected, known) if is_table else expected(...), covariance
 
         index = self.index if index is None else labels.Index(index)
         return Gaussian.of(*scoped(given_values, self, known), self._names(rest), index)

@@ -9,6 +9,7 @@ from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import Numbers, as_frame
 from mvn_jax._arrays.wording import column_label
 from mvn_jax._data import placement
+from mvn_jax._data.patterns import pattern_keys
 from mvn_jax._data.sources import as_table, is_path
 from mvn_jax._gaussian import Gaussian, draw, residuals, scoped
 from mvn_jax._io.table import Table
@@ -18,6 +19,8 @@ from mvn_jax._results import Fit
 from mvn_jax._status import Status
 from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Structure
+
+_FREQUENT = 100  # rows of a pattern, for which a regression of its own is worth its overhead
 
 
 @plain_rules
@@ -52,7 +55,8 @@ def impute(
     home = placement.Home.of(values) if isinstance(values, jax.Array) and not traced else None
     if not traced and (home is None or placement.is_in_host_memory(values)):
         values, gaussian = placement.to_host((np.asarray(values, np.float64), gaussian))
-        for row, column in np.argwhere(np.isinf(values))[:1]:
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
             raise ValueError(
                 f"the value at row index {row}, column {column_label(table.columns, column)}, is infinite"
             )
@@ -64,8 +68,13 @@ def impute(
     )
 
     def conditional(values: Array, mean: Array, covariance: Structure) -> tuple[Array, Array]:
+        """A draw is a free one, plus the regression on how far that is from the observed cells."""
         noise = None if key is None else draw(covariance, key, (n,), dtype)
-        return _filled(values, residuals(values, mean), mean, covariance, noise)
+        centre = mean if noise is None else mean + noise
+        if namespace(values, centre, covariance) is np and not covariance.batch_shape:
+            return _by_pattern(values, centre, covariance)
+        shifted = residuals(values, mean) - (0 if noise is None else noise)
+        return _filled(values, shifted, centre, covariance)
 
     results = scoped(conditional, values, mean, gaussian.structure, traced=key)
     if home is not None:
@@ -78,15 +87,37 @@ def impute(
     return _like(data, filled, table, whole=True), _like(data, spread, table, whole=False)
 
 
+def _by_pattern(values: Any, mean: Any, covariance: Structure) -> tuple[Array, Array]:
+    """On the host, the rows of a frequent pattern share one regression."""
+    keys = pattern_keys(np.isnan(values))
+    order = np.argsort(keys, kind="stable")
+    keys, rows, spread = keys[order], values.take(order, axis=0), np.zeros(values.shape)
+    mean = mean.take(order, axis=0) if mean.ndim == 2 else np.broadcast_to(mean, values.shape)
+    edges = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]]))
+    rare = np.ones(len(rows), bool)
+    for group in np.flatnonzero(np.diff(edges) >= _FREQUENT):
+        own = slice(*edges[group : group + 2])
+        gaps, seen = (np.flatnonzero(np.isnan(rows[own.start]) == side) for side in (True, False))
+        rare[own] = not len(seen)
+        if len(gaps) and len(seen):
+            regress, left = covariance.given(seen, gaps)
+            rows[own, gaps] = mean[own, gaps] + regress(rows[own, seen] - mean[own, seen])
+            spread[own, gaps] = left.diagonal() ** 0.5
+    if len(rare := np.flatnonzero(rare)):
+        rows[rare], spread[rare] = _filled(
+            rows[rare], rows[rare] - mean[rare], mean[rare], covariance
+        )
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return rows.take(back, axis=0), spread.take(back, axis=0)
+
+
 @in_place
 def _filled(
-    values: Array, residuals: Array, mean: Array, covariance: Structure, noise: Array | None
+    values: Array, residuals: Array, mean: Array, covariance: Structure
 ) -> tuple[Array, Array]:
-    """A draw is a free one, plus the regression on how far that is from the observed cells."""
-    xp = namespace(values, residuals, covariance, noise)
+    xp = namespace(values, residuals, covariance)
     observed = ~xp.isnan(values)
-    if noise is not None:
-        mean, residuals = mean + noise, residuals - noise
     expected, variances = covariance.conditional(xp.where(observed, residuals, 0), observed)
     spread = xp.sqrt(xp.where(observed, 1, xp.maximum(variances, 0)))
     return xp.where(observed, values, mean + expected), xp.where(observed, 0, spread)

@@ -2,20 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.linalg import cholesky, diagonal, times_transpose, triangular_root
+from mvn_jax._kernels.linalg import (
+    cholesky,
+    diagonal,
+    invert_lower,
+    row_norms,
+    times_transpose,
+    triangular_root,
+)
 from mvn_jax._kernels.reduce import SAMPLE_ROWS, Reduction
-from mvn_jax._kernels.threads import blas_threads, serial_blas, serial_unless_large
+from mvn_jax._kernels.threads import BLOCK_VALUES, in_threads, serial_blas
 
-_BLOCK_VALUES = 2**16  # a block and its centred copy stay in a core's cache
-_VALUES_PER_THREAD = 2**20  # at up to 63 columns; the work grows with more
 _NARROW = 16
+_FEWEST_SAMPLED = 200
+_MOST_WHITENED = 1e6  # as an amplification; a scatter matrix then still has four digits
 
 
 def summarize_array(
@@ -23,7 +29,9 @@ def summarize_array(
 ) -> Reduction | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
-    With `dtype` float32 the root is computed in float32, where that keeps enough digits.
+    Their scatter matrix squares the condition number. Where that matters it is taken of whitened
+    rows: whitened by a sample of them, or else by a first pass. With `dtype` float32 a first
+    pass is in float32, and is the only one if that keeps enough digits.
     """
     d = values.shape[1]
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
@@ -34,23 +42,33 @@ def summarize_array(
         mean = _sample_mean(values, weights)
         if not np.isfinite(mean).all():
             return None
-        for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
-            centre = mean.astype(precision)
-            parts = _in_threads(functools.partial(_scatter, values, weights, centre), values)
+        whitener = _sample_whitener(values, weights, mean)
+        attempts = [np.float32] * (dtype == np.float32 and whitener is None) + 2 * [np.float64]
+        for precision in attempts if rows > d else ():
+            mean = mean.astype(precision)
+            frame = None if whitener is None else invert_lower(whitener).T
+            parts = in_threads(functools.partial(_scatter, values, weights, mean, frame), values)
             offset, cov = (
                 functools.reduce(operator.iadd, sums) / n for sums in zip(*parts, strict=True)
             )
             if not np.isfinite(offset).all():
                 return None
-            mean, cov = centre + offset, cov.astype(precision, copy=False)
-            scale, offset = np.sqrt(diagonal(cov)), offset.astype(precision, copy=False)
+            scale = np.sqrt(diagonal(cov))
             cov -= offset[:, None] * offset
             root = cholesky(cov)
-            if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
+            is_accurate = rounding.amplification(root, scale) < rounding.one_pass_limit(precision)
+            if whitener is not None:
+                offset, root = whitener @ offset, whitener @ root
+            mean, whitener = mean + offset, root
+            if is_accurate:
                 return Reduction(n, mean, root, rows)
+            if not _can_whiten(root):
+                whitener = None
+                if precision is np.float64:
+                    break
 
-        # Ill-conditioned: QR of [1, x - mean] squares nothing, and its first column recentres.
-        parts = _in_threads(functools.partial(_root, values, weights, mean), values)
+        # All but singular: QR of [1, x - mean] squares nothing, and its first column recentres.
+        parts = in_threads(functools.partial(_root, values, weights, mean), values)
         root = triangular_root(np.concatenate(parts))
         if not np.isfinite(root).all():
             return None
@@ -66,13 +84,30 @@ def _sample_mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return weights[used] @ values[used] / weights[used].sum()
 
 
+def _sample_whitener(values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray) -> Any:
+    """None if the rows look well-conditioned, or are too few for a sample to save a pass."""
+    stride = len(values) // (_FEWEST_SAMPLED + 4 * len(centre))
+    if stride < 3 or values.size < BLOCK_VALUES:
+        return None
+    with serial_blas():
+        root = cholesky(_scatter(values, weights, centre, None, slice(0, None, stride))[1])
+        is_plain = rounding.amplification(root, row_norms(root)) < rounding.one_pass_limit(float)
+        return None if is_plain or not _can_whiten(root) else root
+
+
+def _can_whiten(root: np.ndarray) -> bool:
+    return bool(rounding.amplification(root, row_norms(root)) < _MOST_WHITENED)
+
+
 def _scatter(
-    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice
+    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, frame: Any, share: slice
 ) -> Any:
-    """sum w r and sum w r r^T over a share of the rows."""
+    """sum w r and sum w r r^T over a share of the rows, each times `frame` if there is one."""
     d = len(centre)
     total, scatter = np.zeros(d), np.zeros((d, d))
     for roots, residual in _residuals(values, weights, centre, share):
+        if frame is not None:
+            residual = (frame.T @ residual.T).T
         total += roots @ residual
         scatter += times_transpose(residual.T)
     return total, scatter
@@ -93,7 +128,7 @@ def _residuals(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of sqrt(w) and of sqrt(w) (x - centre), in a buffer that is used again."""
     values, d = values[share], len(centre)
-    size = min(len(values), max(_BLOCK_VALUES // d, 4 * d))
+    size = min(len(values), max(BLOCK_VALUES // d, 4 * d))
     # With few columns, both NumPy and BLAS are fast only along the rows.
     by_column = d < _NARROW or values.strides[0] < values.strides[1]
     buffer = np.empty((size, d), centre.dtype, order="F" if by_column else "C")
@@ -110,20 +145,3 @@ def _residuals(
             residual[roots == 0] = 0
             residual *= roots[:, None]
         yield roots, residual
-
-
-def _in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
-    """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
-    n, d = values.shape
-    workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
-    workers = min(workers, blas_threads()) if workers > 1 else 1
-    if workers == 1:
-        with serial_unless_large(values):
-            return [function(slice(None))]
-
-    def share(worker: int) -> Any:
-        with np.errstate(all="ignore"):
-            return function(slice(n * worker // workers, n * (worker + 1) // workers))
-
-    with serial_blas(), ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(share, range(workers)))

@@ -4,6 +4,7 @@ The gradient of a sum is added up in the same pass as its value, so nothing is k
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from mvn_jax._kernels.forms import Block, Form
 from mvn_jax._kernels.forms import count_by_row as count_by_row
 from mvn_jax._kernels.gradients import joined, value_and_gradient, with_gradient
 from mvn_jax._kernels.modes import constant, namespace
+from mvn_jax._kernels.threads import by_blocks
 from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._types import Array, PyTree, Scalar
 
@@ -173,12 +175,21 @@ def _block_rows(form: Form, values: int, on_cpu: bool) -> int:
 
 
 def _each_host_row(function: RowFunction, residuals: Residuals, form: Form) -> PyTree:
-    table, mask, size = residuals.formed(), residuals.mask, 4 * _block_rows(form, 0, on_cpu=True)
-    order = np.arange(len(table))
-    if mask is not None and form.efforts > 1:
-        order = np.argsort(form.effort(mask).astype(np.int8), stable=True)
+    (per_row, common), mask = residuals.split(), residuals.mask
+    size = 4 * _block_rows(form, 0, on_cpu=True)
+    if mask is None or form.efforts == 1:  # nothing to sort
+
+        def on_block(rows: slice) -> PyTree:
+            block = joined(jax.tree.map(operator.itemgetter(rows), per_row), common)
+            return function(form, block.formed(), block.mask)
+
+        if mask is None:
+            return by_blocks(on_block, residuals.rows)
+        results = [on_block(slice(at, at + size)) for at in range(0, len(mask), size)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+    table, order = residuals.formed(), np.argsort(form.effort(mask).astype(np.int8), stable=True)
     parts = [
-        function(form, table[rows], None if mask is None else mask[rows])
+        function(form, table.take(rows, axis=0), mask.take(rows, axis=0))
         for rows in np.split(order, range(size, len(order), size))
     ]
     places = np.empty_like(order)

@@ -1,4 +1,4 @@
-"""Keep BLAS on one thread for a while.
+"""Keep BLAS on one thread, and share rows among threads of our own.
 
 After a threaded call its workers spin for about 0.1 s, and NumPy and SciPy each bring their own.
 That costs whatever runs next more than threads gain on all but the largest matrices.
@@ -7,8 +7,15 @@ That costs whatever runs next more than threads gain on all but the largest matr
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import jax
+import numpy as np
+
+BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
+_VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more
 
 # The limit holds for the whole process, and only the thread that set it can take it back.
 _owner = threading.RLock()
@@ -42,6 +49,36 @@ def serial_unless_large(matrix: Any) -> contextlib.AbstractContextManager[None]:
     """For work on this matrix, or on one of so many entries."""
     return (
         serial_blas()
-        if 2**13 <= getattr(matrix, "size", matrix) <= 2**22
+        if 2**12 <= getattr(matrix, "size", matrix) <= 2**22
         else contextlib.nullcontext()
     )
+
+
+def in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
+    """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
+    n, d = values.shape
+    workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
+    workers = min(workers, blas_threads()) if workers > 1 else 1
+    if workers == 1:
+        with serial_unless_large(values):
+            return [function(slice(None))]
+
+    def share(worker: int) -> Any:
+        with np.errstate(all="ignore"):
+            return function(slice(n * worker // workers, n * (worker + 1) // workers))
+
+    with serial_blas(), ThreadPoolExecutor(workers - 1) as pool:
+        others = pool.map(share, range(1, workers))
+        return [share(0), *others]
+
+
+def by_blocks(function: Callable[[slice], Any], values: np.ndarray) -> Any:
+    """The joined results for blocks of rows, each of which stays in a core's cache."""
+    size = max(BLOCK_VALUES // values.shape[1], 256)
+
+    def on_share(share: slice) -> list[Any]:
+        start, stop, _ = share.indices(len(values))
+        return [function(slice(at, min(at + size, stop))) for at in range(start, stop or 1, size)]
+
+    parts = [part for share in in_threads(on_share, values) for part in share]
+    return jax.tree.map(lambda *blocks: np.concatenate(blocks), *parts)

@@ -196,11 +196,8 @@ class Structure(Form):
         """The map from residuals in `seen` to those expected in `rest`, and what is left of S."""
         root, count = self.take(np.concatenate([seen, rest])).scale_tril(), len(seen)
 
-        def regress(residuals: Array) -> Array:
-            z = linalg.whiten(root[..., :count, :count], residuals)
-            return linalg.rows_times(z, root[..., count:, :count].mT)
-
-        return regress, Cholesky(root[..., count:, count:])
+        gain = root[..., count:, :count] @ linalg.invert_lower(root[..., :count, :count])
+        return Partial(_times_root, gain), Cholesky(root[..., count:, count:])
 
     def conditional(self, residuals: Float[Array, "n d"], mask: Mask) -> tuple[Array, Array]:
         """The expected residuals, and their variances, given each row's observed cells."""
