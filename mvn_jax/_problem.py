@@ -6,6 +6,7 @@ computes. An eager call on host data runs in float64 on the CPU, whether or not 
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from mvn_jax._data.sources import Source
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import rounding
 from mvn_jax._kernels.modes import cast, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._kernels.threads import serial_unless_large
 from mvn_jax._likelihood import Data
 from mvn_jax._results import Fit
 from mvn_jax._status import NoMaximumError, Status
@@ -74,8 +76,14 @@ class Problem(NamedTuple):
     def dtype(self) -> Any:
         return self.data.values.dtype
 
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.is_traced else placement.eagerly(self.device)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        if self.is_traced:
+            yield
+            return
+        d = self.data.values.shape[1]  # XLA's calls of LAPACK use the threads of BLAS too
+        with placement.eagerly(self.device), serial_unless_large(max(d * d, 2**9)):
+            yield
 
     def home(self, results: PyTree) -> PyTree:
         return results if self.is_traced else placement.send_home(results, self.dataset.home)

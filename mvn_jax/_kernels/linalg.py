@@ -54,7 +54,7 @@ def times_transpose(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d 
         # NumPy mirrors half of the product, which is slow between rows 2^k bytes apart.
         d = root.shape[-2]
         out = np.empty((*root.shape[:-1], d + 8), root.dtype)[..., :d] if d % 256 == 0 else None
-        with serial_unless_large(root):
+        with serial_unless_large(root.size):
             return np.matmul(root, root.mT, out=out)
     if 0 < root.shape[-1] <= NARROW:  # this fuses, where a batch of tiny products is a slow loop
         columns = jnp.unstack(root, axis=-1)
@@ -102,7 +102,7 @@ def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
             return np.linalg.cholesky(matrix)
         except np.linalg.LinAlgError:  # it does not say for which of them
             return np.stack([cholesky(one) for one in matrix])
-    with serial_unless_large(matrix):
+    with serial_unless_large(matrix.size):
         upper, failed = lapack.get_lapack_funcs("potrf", [matrix])(matrix.T)
     return np.full_like(matrix, np.nan) if failed else upper.T
 
@@ -127,7 +127,7 @@ def solve_lower(
 def invert_lower(lower: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     xp = namespace(lower)
     if xp is np and lower.ndim == 2 and lower.size and diagonal(lower).all():  # a third of the work
-        with serial_unless_large(lower):
+        with serial_unless_large(lower.size):
             return np.tril(lapack.get_lapack_funcs("trtri", [lower])(lower.T)[0].T)
     identity = xp.eye(lower.shape[-1], dtype=lower.dtype)
     return solve_lower(lower, xp.broadcast_to(identity, lower.shape))
@@ -149,7 +149,7 @@ def triangular_root(rows: Float[Array, "*batch n d"]) -> Float[Array, "*batch d 
     if not isinstance(rows, np.ndarray):
         return triangular.root_of_rows(rows)
     size, d = min(rows.shape[-2:]), rows.shape[-1]
-    with serial_unless_large(rows):
+    with serial_unless_large(rows.size):
         if rows.ndim > 2:
             upper = np.linalg.qr(rows, mode="r")
         else:  # on tall matrices, several times faster
@@ -161,7 +161,7 @@ def triangular_root(rows: Float[Array, "*batch n d"]) -> Float[Array, "*batch d 
 
 def thin_svd(tall: Float[Array, "*batch d k"]) -> tuple[Array, Array, Array]:
     """U, s and V^T."""
-    with serial_unless_large(tall):
+    with serial_unless_large(tall.size):
         return namespace(tall).linalg.svd(tall, full_matrices=False)
 
 
@@ -169,7 +169,7 @@ def eigh(matrix: Float[Array, "d d"]) -> tuple[Array, Array]:
     """Eigenvalues in rising order, and their vectors as columns. NaN gives NaN."""
     if isinstance(matrix, np.ndarray) and not np.isfinite(matrix).all():
         return np.full_like(matrix[0], np.nan), np.full_like(matrix, np.nan)
-    with serial_unless_large(matrix):
+    with serial_unless_large(matrix.size):
         return namespace(matrix).linalg.eigh(matrix)
 
 

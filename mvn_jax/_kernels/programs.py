@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from mvn_jax._kernels.modes import is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.threads import serial_unless_large
 from mvn_jax._types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -17,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A program keeps up to 600 memory maps, and Linux ends a process at 65,530.
 _MOST_PROGRAMS = 48
 # Up to this many values in its matrices, a program takes longer to optimize than to run.
-_SMALL = 2**13
+_SMALL = 2**12
 
 _compiling_process: list[int] = []
 
@@ -31,12 +30,8 @@ def program(function: Function, to_numpy: bool = True) -> Function:
         eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
         shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
         refuse_forked_child()
-        compiled = _jitted(function, structure, shapes, tuple(static.items()), eager)
-        if not (eager and to_numpy):
-            return compiled(*leaves)
-        width = max((shape[-1] for shape, _ in shapes if len(shape) > 1), default=0)
-        with serial_unless_large(width * width):  # XLA's calls of LAPACK are SciPy's
-            return jax.tree.map(np.asarray, compiled(*leaves))
+        results = _jitted(function, structure, shapes, tuple(static.items()), eager)(*leaves)
+        return jax.tree.map(np.asarray, results) if eager and to_numpy else results
 
     return call  # type: ignore[return-value]
 

@@ -18,7 +18,8 @@ BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
 _VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more
 
 # The limit holds for the whole process, and only the thread that set it can take it back.
-_owner = threading.RLock()
+_owner = threading.Lock()
+_allowed: list[int] = []  # the threads that it had, while it is limited
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def _blas() -> Any:
 
 def blas_threads() -> int:
     """How many threads the user lets BLAS have."""
-    return max((library["num_threads"] for library in _blas().info()), default=1)
+    return max(_allowed[:] or [library.num_threads for library in _blas().lib_controllers] or [1])
 
 
 @contextlib.contextmanager
@@ -39,19 +40,17 @@ def serial_blas() -> Iterator[None]:
         yield
         return
     try:
+        _allowed.append(blas_threads())
         with _blas().limit(limits=1):
             yield
     finally:
+        _allowed.clear()
         _owner.release()
 
 
-def serial_unless_large(matrix: Any) -> contextlib.AbstractContextManager[None]:
-    """For work on this matrix, or on one of so many entries."""
-    return (
-        serial_blas()
-        if 2**12 <= getattr(matrix, "size", matrix) <= 2**22
-        else contextlib.nullcontext()
-    )
+def serial_unless_large(values: int) -> contextlib.AbstractContextManager[None]:
+    """For work on a matrix of so many values. BLAS leaves the smallest on one thread by itself."""
+    return serial_blas() if 2**9 <= values <= 2**22 else contextlib.nullcontext()
 
 
 def in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
@@ -60,7 +59,7 @@ def in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any
     workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
     workers = min(workers, blas_threads()) if workers > 1 else 1
     if workers == 1:
-        with serial_unless_large(values):
+        with serial_unless_large(values.size):
             return [function(slice(None))]
 
     def share(worker: int) -> Any:
