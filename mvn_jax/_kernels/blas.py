@@ -23,7 +23,8 @@ def summarize_array(
 ) -> Reduction | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
-    With `dtype` float32 the root is computed in float32, where that keeps enough digits.
+    With `dtype` float32 the root is computed in float32, where that keeps enough digits. A constant
+    column has exact zeros in its row and its column of the root.
     """
     d = values.shape[1]
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
@@ -31,10 +32,10 @@ def summarize_array(
     if rows == 0:
         return Reduction(0, np.zeros(d), np.zeros((d, d)), 0)
     with np.errstate(all="ignore"):
-        mean = _sample_mean(values, weights)
+        mean, sample = _sample(values, weights)
         if not np.isfinite(mean).all():
             return None
-        for precision in dict.fromkeys([np.dtype(dtype), np.dtype(np.float64)] if rows > d else []):
+        for precision, limit in _attempts(np.dtype(dtype), sample) if rows > d else []:
             centre = mean.astype(precision)
             parts = _in_threads(functools.partial(_scatter, values, weights, centre), values)
             offset, cov = (
@@ -46,24 +47,48 @@ def summarize_array(
             scale, offset = np.sqrt(diagonal(cov)), offset.astype(precision, copy=False)
             cov -= offset[:, None] * offset
             root = cholesky(cov)
-            if rounding.amplification(root, scale) < rounding.one_pass_limit(precision):
+            if rounding.amplification(root, scale) < limit:
                 return Reduction(n, mean, root, rows)
 
         # Ill-conditioned: QR of [1, x - mean] squares nothing, and its first column recentres.
         parts = _in_threads(functools.partial(_root, values, weights, mean), values)
-        root = triangular_root(np.concatenate(parts))
+        stacked = np.concatenate(parts)
+        varies = stacked.any(axis=0)
+        root = np.zeros((d + 1, d + 1))
+        root[np.ix_(varies, varies)] = triangular_root(stacked[:, varies])
         if not np.isfinite(root).all():
             return None
         return Reduction(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
 
 
-def _sample_mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    kept = slice(None, None, max(1, len(values) // SAMPLE_ROWS))
+def _attempts(dtype: np.dtype, sample: np.ndarray) -> list[tuple[Any, float]]:
+    """The precisions in which to try a plain scatter, and the amplification that each can bear."""
+    limit = rounding.one_pass_limit(dtype)
+    if dtype == np.float64:
+        return [(dtype, limit)]
+    # For a float32 result, float64 has nine digits to spare.
+    finer = np.float64, limit * (rounding.epsilon(dtype) / rounding.epsilon(np.float64)) ** 0.5
+    cov = times_transpose(sample.T)
+    if (
+        len(sample) > 2 * len(cov)
+        and rounding.amplification(cholesky(cov), diagonal(cov) ** 0.5) > 2 * limit
+    ):
+        return [finer]
+    return [(dtype, limit), finer]
+
+
+def _sample(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of some rows, exact in a constant column, and their weighted deviations from it."""
     if weights is None:
-        return values[kept].mean(axis=0, dtype=np.float64)
+        some = values[:: max(1, len(values) // SAMPLE_ROWS)]
+        deviations = np.subtract(some, some[0], dtype=np.float64)
+        offset = deviations.sum(axis=0) / len(some)
+        return some[0] + offset, deviations - offset
     used = np.flatnonzero(weights)
     used = used[:: max(1, len(used) // SAMPLE_ROWS)]
-    return weights[used] @ values[used] / weights[used].sum()
+    deviations = np.subtract(values[used], values[used[0]], dtype=np.float64)
+    offset = weights[used] @ deviations / weights[used].sum()
+    return values[used[0]] + offset, (deviations - offset) * weights[used, None] ** 0.5
 
 
 def _scatter(

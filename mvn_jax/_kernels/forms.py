@@ -17,6 +17,8 @@ from mvn_jax._types import Array, PyTree, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
 
+_SUMMED_WIDTH = 2**13  # XLA adds up longer rows ten times slower than it multiplies them by ones
+STREAMED_VALUES = 2**20  # in a block that is only added up, which is enough for several threads
 _CACHED_VALUES = 2**15
 _FEWEST_ROWS = 32  # fewer would not fill the vector registers, nor pay for adding up a gradient
 
@@ -33,6 +35,7 @@ class Block:
     shift: Any  # (d,)
     weights: Any  # (n,), or None
     mask: Any  # (n, d), or None
+    is_weighted: bool = static(default=True)  # if not, the weights only leave out rows of zeros
     forward_only: bool = static(default=False)  # whether a gradient is never reversed again
 
     def residuals(self) -> Float[Array, "n d"]:
@@ -49,6 +52,20 @@ class Block:
         if self.weights is None:
             return values.sum(axis=0, dtype=self.table.dtype)
         return (self.weights.reshape(-1, *(1,) * (values.ndim - 1)) * values).sum(axis=0)
+
+    def squares(self) -> tuple[Array, Float[Array, " d"]]:
+        """The weight of each column, and its sum of squared residuals."""
+        counts = self.count() if self.mask is None else self._column_sums(self.mask, self.weights)
+        weights = self.weights if self.is_weighted else None
+        first, second = (self._column_sums(part, weights) for part in (self.table, self.table**2))
+        return counts, second - self.shift * (2 * first - counts * self.shift)
+
+    def _column_sums(self, table: Array, weights: Any) -> Array:
+        if table.shape[1] <= _SUMMED_WIDTH:
+            weighted = table if weights is None else weights[:, None] * table
+            return weighted.sum(axis=0, dtype=self.table.dtype)
+        ones = lax.optimization_barrier(jnp.ones_like(self.table[:, 0]))
+        return (ones if weights is None else weights) @ table
 
     def count(self) -> Array:
         return (

@@ -167,7 +167,9 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
         2 - jnp.eye(d, dtype=v.dtype)
     )
     in_shift = form.matrices[0] @ (v @ by_side[0]) + sum(v @ part for part in by_side[1:])
-    in_block = Block(None, -2 * in_shift / form.spread, None, None, block.forward_only)
+    in_block = dataclasses.replace(
+        block, table=None, shift=-2 * in_shift / form.spread, weights=None, mask=None
+    )
     if moving[1].table or moving[1].weights:
         pull = jnp.where(of_gaps, form.matrices[0] @ v, v).T  # S_oo^-1 r
         in_block = dataclasses.replace(

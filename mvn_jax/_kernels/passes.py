@@ -56,7 +56,7 @@ def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Arra
             norms = unrolled_norms(columns, scale_tril)
             if not summed:
                 return None, norms
-            weights = rows.after(skip).weights
+            weights = rows.kept_weights(skip)
             return stored(norms if weights is None else weights * norms).sum(), None
 
         def by_product(block: Residuals, shared: PyTree, skip: Any) -> PyTree:

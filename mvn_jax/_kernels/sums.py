@@ -68,15 +68,15 @@ class Residuals(NamedTuple):
         if skip is None:
             return self
         kept = jnp.arange(len(self.rows), dtype=np.int32)[:, None] >= skip
-        return self._replace(mask=jnp.broadcast_to(kept, self.rows.shape))
+        mask = jnp.broadcast_to(kept, self.rows.shape) if self.mask is None else kept & self.mask
+        return self._replace(mask=mask)
 
-    def after(self, skip: Any) -> "Residuals":
-        """With the weight zero for the first `skip` rows."""
+    def kept_weights(self, skip: Any) -> Array | None:
+        """The weights, and zero for the first `skip` rows."""
         if skip is None:
-            return self
-        kept = jnp.arange(len(self.rows)) >= skip
+            return self.weights
         weights = jnp.ones((), self.mean.dtype) if self.weights is None else self.weights
-        return self._replace(weights=jnp.where(kept, weights, 0))
+        return jnp.where(jnp.arange(len(self.rows), dtype=np.int32) >= skip, weights, 0)
 
 
 def each_row(function: RowFunction, form: Form, residuals: Residuals) -> PyTree:
@@ -100,14 +100,15 @@ def total(
     """`formula` of the form's sums over all rows, each counted as often as its weight says."""
 
     def block_total(skip: Any, own: Residuals, common: Residuals, form: Form) -> Array:
-        rows = joined(own, common).after(skip)
+        rows = joined(own, common)
         shift = jnp.zeros(rows.mean.shape[-1], rows.mean.dtype)
         if common.mean is not None:
             centre = constant(common.mean)
             rows = rows._replace(mean=centre)
             shift = jnp.where(jnp.isfinite(centre), common.mean - centre, 0)
-        block = Block(rows.formed(), shift, rows.weights, rows.mask, common.used is not None)
-        return formula(*form.summed(block))
+        table, weights = rows.without(skip).formed(), rows.kept_weights(skip)
+        kinds = rows.weights is not None, common.used is not None
+        return formula(*form.summed(Block(table, shift, weights, rows.mask, *kinds)))
 
     @with_gradient
     def evaluate(moving: PyTree, per_row: Residuals, common: Residuals, form: Form) -> PyTree:

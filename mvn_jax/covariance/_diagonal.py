@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.forms import Form
+from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
@@ -80,11 +80,22 @@ class Diagonal(Structure):
 
 
 @pytree
-class _Reciprocal(Structure):
+class _Reciprocal(Form):
     precisions: Float[Array, "*batch d"]
     logs: Float[Array, "*batch d"]
 
-    ranks = (1, 1)
+    @property
+    def values_per_row(self) -> int:
+        return 2 * len(self.logs)
+
+    @property
+    def cached_rows(self) -> int:
+        return max(STREAMED_VALUES // len(self.logs), 16)
+
+    def summed(self, block: Block) -> Sums:
+        counts, squares = block.squares()
+        cells = (counts * namespace(counts).ones_like(self.logs)).sum()
+        return cells, (counts * self.logs).sum(), squares @ self.precisions
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         logs = self.logs if mask is None else mask * self.logs

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.forms import Form
+from mvn_jax._kernels.forms import Block, Form, Sums
 from mvn_jax._kernels.modes import namespace
 from mvn_jax._types import Array, pytree
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
@@ -90,11 +90,11 @@ class Kronecker(FromEntries):
 
     def given(self, seen: Indices, rest: Indices) -> tuple[RowMap, Structure]:
         """The structure survives if whole rows, or whole columns, of the p x q matrix are seen."""
-        grids = self._grid(seen), self._grid(rest)
-        if grids[0] is None or grids[1] is None:
+        seen_grid, other_grid = self._grid(seen), self._grid(rest)
+        if seen_grid is None or other_grid is None:
             return super().given(seen, rest)
         xp, maps, remaining = namespace(self), [], []
-        for part, known, others in zip(self._parts(), *grids, strict=True):
+        for part, known, others in zip(self._parts(), seen_grid, other_grid, strict=True):
             if set(known) == set(others):
                 maps.append((others[:, None] == known).astype(part.matrix.dtype))
                 remaining.append(part.matrix[..., others[:, None], others])
@@ -121,14 +121,25 @@ class Kronecker(FromEntries):
 
 
 @pytree
-class _Whiteners(Structure):
+class _Whiteners(Form):
     left: Array
     right: Array
     log_determinant: Array
 
     @property
-    def width(self) -> int:
-        return self.left.shape[-1] * self.right.shape[-1]
+    def values_per_row(self) -> int:
+        return len(self.left) * len(self.right)
+
+    def summed(self, block: Block) -> Sums:
+        """Each product takes the last axis and puts its result first, so nothing is transposed."""
+        p, q = len(self.left), len(self.right)
+
+        def whiten(rows: Array) -> Array:
+            across = self.right @ rows.reshape(-1, q).T
+            return (self.left @ across.reshape(-1, p).T).reshape(p * q, -1)
+
+        z = whiten(block.table) - whiten(block.shift)
+        return block.sum(p * q), block.sum(self.log_determinant), block.sum((z * z).sum(axis=0))
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         z = _both_sides(self.left, self.right, residuals)

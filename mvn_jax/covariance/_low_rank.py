@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.forms import Form
+from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
 from mvn_jax._kernels.linalg import rows_times
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._types import Array, Names, pytree, static
@@ -62,7 +62,7 @@ class LowRank(Structure):
         return self._pivoted().terms(residuals, mask)
 
     def form(self) -> Form:
-        return self._pivoted().woodbury(None)
+        return self._pivoted().woodbury(None).projecting()
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         return self._pivoted()
@@ -123,6 +123,7 @@ class LowRank(Structure):
     def _pivoted(self) -> "_Pivoted":
         xp, (d, k) = namespace(self), self.factor.shape[-2:]
         share = constant(self.variances / self.diagonal()).astype(np.float32)
+        pivots: Array
         if xp is np:
             pivots = np.argpartition(share, min(k, d) - 1, axis=-1)[..., :k]
         else:
@@ -187,7 +188,7 @@ class _Pivoted(Form):
 
 
 @pytree
-class _Woodbury(Form):
+class _Woodbury:
     """Given the columns that are not pivots, u = whitener^-T z has the covariance I."""
 
     factor: Array
@@ -198,18 +199,18 @@ class _Woodbury(Form):
     pivot_whitener: Array
     log_det: Array
 
-    @property
-    def values_per_row(self) -> int:
-        return len(self.factor)
-
     def terms(self, residuals: Rows, mask: None = None) -> Terms:
-        u, surprise = self._explain(residuals)
         plain = (residuals * residuals * self.precisions).sum(axis=-1)
-        return self.log_det, plain - linalg.squared_norms(u) + linalg.squared_norms(surprise)
+        return self.log_det, plain + self.correction(*self._parts(residuals))
+
+    def correction(self, projected: Array, at_pivots: Array) -> Array:
+        """What the factors change in the distance that the noise alone would give."""
+        u, surprise = self._explain(projected, at_pivots)
+        return linalg.squared_norms(surprise) - linalg.squared_norms(u)
 
     def scores(self, residuals: Rows) -> tuple[Array, Array]:
         """The expected z given all columns, and S^-1 r in the pivots."""
-        u, surprise = self._explain(residuals)
+        u, surprise = self._explain(*self._parts(residuals))
         pull = rows_times(surprise, self.pivot_whitener)
         return rows_times(u + rows_times(pull, self.loadings), self.whitener), pull
 
@@ -221,22 +222,71 @@ class _Woodbury(Form):
             return (self.factor @ cov * self.factor).sum(axis=-1)
         return rows_times(cov.reshape(*cov.shape[:-2], -1), _outer_products(self.factor).mT)
 
+    def projecting(self) -> "_Projecting":
+        k, dtype = self.factor.shape[1], self.factor.dtype
+        units = np.split(np.eye(k + len(self.pivots), dtype=dtype), [k], axis=1)
+        explainer = namespace(self).concatenate(self._explain(*units), axis=1).T
+        projector = self.factor.T * self.precisions
+        return _Projecting(projector, explainer, self.precisions, self.pivots, self.log_det)
+
     def selector(self) -> Array:
         return (self.pivots[..., None] == np.arange(self.factor.shape[-2])).astype(
             self.factor.dtype
         )
 
-    def _explain(self, residuals: Rows) -> tuple[Array, Array]:
+    def _parts(self, residuals: Rows) -> tuple[Array, Array]:
+        return rows_times(residuals * self.precisions, self.factor), _pick(residuals, self.pivots)
+
+    def _explain(self, projected: Array, at_pivots: Array) -> tuple[Array, Array]:
         """The expected u, and the whitened surprise in the pivots."""
-        u = rows_times(rows_times(residuals * self.precisions, self.factor), self.whitener.mT)
-        surprise = _pick(residuals, self.pivots) - rows_times(u, self.loadings.mT)
+        u = rows_times(projected, self.whitener.mT)
+        surprise = at_pivots - rows_times(u, self.loadings.mT)
         return u, rows_times(surprise, self.pivot_whitener.mT)
+
+
+@pytree
+class _Projecting(Form):
+    """For many complete rows. They come last, which suits all the products."""
+
+    projector: Float[Array, "k d"]
+    explainer: Array  # from the projections and the pivots to u and the surprise
+    precisions: Float[Array, " d"]
+    pivots: Array
+    log_det: Array
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * len(self.precisions)
+
+    @property
+    def cached_rows(self) -> int:
+        k, d = self.projector.shape
+        return max(STREAMED_VALUES // d, 16, 2 * k)  # each block adds up a gradient of k rows
+
+    def terms(self, residuals: Rows, mask: None = None) -> Terms:
+        correction = self._correction(self._parts(residuals))
+        return self.log_det, residuals**2 @ self.precisions + correction
+
+    def summed(self, block: Block) -> Sums:
+        count, squares = block.squares()
+        correction = self._correction(self._parts(block.table) - self._parts(block.shift[None]))
+        distance = squares @ self.precisions + block.sum(correction)
+        return count * len(squares), count * self.log_det, distance
+
+    def _parts(self, rows: Rows) -> Array:
+        return namespace(self, rows).concatenate(
+            [self.projector @ rows.T, _pick(rows, self.pivots).T]
+        )
+
+    def _correction(self, parts: Array) -> Array:
+        signs = np.where(np.arange(len(parts)) < len(self.projector), -1, 1).astype(parts.dtype)
+        return signs @ (self.explainer @ parts) ** 2
 
 
 def _pick(rows: Array, columns: Array) -> Array:
     xp = namespace(rows, columns)
     if columns.ndim == 1:
-        return xp.take(rows, columns, axis=-1)
+        return xp.take(rows, columns, axis=-1, mode="clip")
     batch = jax.numpy.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
     rows, columns = (xp.broadcast_to(part, (*batch, part.shape[-1])) for part in (rows, columns))
     return xp.take_along_axis(rows, columns, axis=-1)

@@ -7,7 +7,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._types import Array, pytree
 from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Terms
 from mvn_jax.covariance._dense import FromEntries
@@ -83,7 +83,7 @@ class Autoregressive(_Serial):
     """Columns i and j have the correlation rho^|i - j|: each depends only on the last one seen."""
 
     def correlations(self, lags: np.ndarray) -> Array:
-        return self.rho[..., None, None] ** lags.astype(np.int32)
+        return _power(self.rho[..., None, None], lags.astype(np.int32))
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         xp, (z, log_det, rho) = namespace(self, residuals), self._standardized(residuals, mask)
@@ -92,8 +92,12 @@ class Autoregressive(_Serial):
             slope, last = xp.where(index > 0, rho, 0), _shifted(z, 0)
         else:
             seen = _shifted(xp.where(mask, index, -1), -1)
-            seen = np.maximum.accumulate(seen, -1) if xp is np else lax.cummax(seen, seen.ndim - 1)
-            slope = xp.where(mask & (seen >= 0), rho ** (index - seen), 0)
+            seen = (
+                np.maximum.accumulate(seen, -1)
+                if xp is np
+                else lax.cummax(xp.asarray(seen), seen.ndim - 1)
+            )
+            slope = xp.where(mask & (seen >= 0), _power(rho, index - seen), 0)
             last = xp.take_along_axis(z, xp.broadcast_to(xp.maximum(seen, 0), z.shape), axis=-1)
         left = (1 - slope) * (1 + slope)
         log_det = log_det + xp.log(left).sum(axis=-1) + 0 * xp.log(1 - self.rho**2)
@@ -111,6 +115,22 @@ class Autoregressive(_Serial):
 
     def root(self) -> RowMap:
         return Partial(_recursion, self.spread, self.rho)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    """For whole exponents. JAX's own derivative of it fails under strict dtype promotion."""
+    return base**exponent if namespace(base, exponent) is np else _jax_power(base, exponent)
+
+
+_jax_power = jax.custom_jvp(plain_rules(lambda base, exponent: base**exponent))
+
+
+@_jax_power.defjvp
+@plain_rules
+def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    base, exponent = primals
+    slope = exponent * _jax_power(base, exponent - (exponent > 0))
+    return _jax_power(base, exponent), slope * tangents[0]
 
 
 def _shifted(rows: Array, first: int) -> Array:
