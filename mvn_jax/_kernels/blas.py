@@ -16,8 +16,8 @@ from mvn_jax._kernels.linalg import (
     times_transpose,
     triangular_root,
 )
-from mvn_jax._kernels.reduce import SAMPLE_ROWS, Reduction
-from mvn_jax._kernels.threads import BLOCK_VALUES, in_threads, serial_blas
+from mvn_jax._kernels.reduce import Reduction
+from mvn_jax._kernels.threads import BLOCK_VALUES, in_threads
 
 _NARROW = 16
 _FEWEST_SAMPLED = 200
@@ -29,9 +29,9 @@ def summarize_array(
 ) -> Reduction | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
-    Their scatter matrix squares the condition number. Where that matters it is taken of whitened
-    rows: whitened by a sample of them, or else by a first pass. With `dtype` float32 a first
-    pass is in float32, and is the only one if that keeps enough digits.
+    Their scatter matrix squares the condition number. Where that matters for a result in `dtype`,
+    it is taken of whitened rows: whitened by a sample of them, or else by a first pass. A constant
+    column has exact zeros in its row and its column of the root.
     """
     d = values.shape[1]
     rows = len(values) if weights is None else int(np.count_nonzero(weights))
@@ -39,12 +39,14 @@ def summarize_array(
     if rows == 0:
         return Reduction(0, np.zeros(d), np.zeros((d, d)), 0)
     with np.errstate(all="ignore"):
-        mean = _sample_mean(values, weights)
+        mean, guess = _from_a_sample(values, weights, rows)
         if not np.isfinite(mean).all():
             return None
-        whitener = _sample_whitener(values, weights, mean)
-        attempts = [np.float32] * (dtype == np.float32 and whitener is None) + 2 * [np.float64]
-        for precision in attempts if rows > d else ():
+        growth = 1.0 if guess is None else _growth(guess)
+        whitener = guess if _limit(np.float64, dtype) < growth < _MOST_WHITENED else None
+        is_enough = dtype == np.float32 and growth < 2 * _limit(np.float32, dtype)
+        precisions: list[Any] = [np.float32] * is_enough + 2 * [np.float64]
+        for precision in precisions if rows > d else ():
             mean = mean.astype(precision)
             frame = None if whitener is None else invert_lower(whitener).T
             parts = in_threads(functools.partial(_scatter, values, weights, mean, frame), values)
@@ -56,47 +58,54 @@ def summarize_array(
             scale = np.sqrt(diagonal(cov))
             cov -= offset[:, None] * offset
             root = cholesky(cov)
-            is_accurate = rounding.amplification(root, scale) < rounding.one_pass_limit(precision)
+            is_accurate = rounding.amplification(root, scale) < _limit(precision, dtype)
             if whitener is not None:
                 offset, root = whitener @ offset, whitener @ root
-            mean, whitener = mean + offset, root
+            mean = mean + offset
             if is_accurate:
                 return Reduction(n, mean, root, rows)
-            if not _can_whiten(root):
-                whitener = None
-                if precision is np.float64:
+            if precision is np.float64:
+                whitener = root
+                if not _growth(root) < _MOST_WHITENED:
                     break
 
         # All but singular: QR of [1, x - mean] squares nothing, and its first column recentres.
-        parts = in_threads(functools.partial(_root, values, weights, mean), values)
-        root = triangular_root(np.concatenate(parts))
+        mean = mean.astype(np.float64)
+        stacked = np.concatenate(
+            in_threads(functools.partial(_root, values, weights, mean), values)
+        )
+        varies, root = stacked.any(axis=0), np.zeros((d + 1, d + 1))
+        root[np.ix_(varies, varies)] = triangular_root(stacked[:, varies])
         if not np.isfinite(root).all():
             return None
         return Reduction(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
 
 
-def _sample_mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    kept = slice(None, None, max(1, len(values) // SAMPLE_ROWS))
-    if weights is None:
-        return values[kept].mean(axis=0, dtype=np.float64)
-    used = np.flatnonzero(weights)
-    used = used[:: max(1, len(used) // SAMPLE_ROWS)]
-    return weights[used] @ values[used] / weights[used].sum()
+def _limit(precision: Any, dtype: Any) -> float:
+    """The amplification that a plain scatter in `precision` bears, for a result in `dtype`."""
+    spare = rounding.epsilon(dtype) / rounding.epsilon(precision)
+    return rounding.one_pass_limit(dtype) * spare**0.5
 
 
-def _sample_whitener(values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray) -> Any:
-    """None if the rows look well-conditioned, or are too few for a sample to save a pass."""
-    stride = len(values) // (_FEWEST_SAMPLED + 4 * len(centre))
-    if stride < 3 or values.size < BLOCK_VALUES:
-        return None
-    with serial_blas():
-        root = cholesky(_scatter(values, weights, centre, None, slice(0, None, stride))[1])
-        is_plain = rounding.amplification(root, row_norms(root)) < rounding.one_pass_limit(float)
-        return None if is_plain or not _can_whiten(root) else root
+def _growth(root: np.ndarray) -> Any:
+    return rounding.amplification(root, row_norms(root))
 
 
-def _can_whiten(root: np.ndarray) -> bool:
-    return bool(rounding.amplification(root, row_norms(root)) < _MOST_WHITENED)
+def _from_a_sample(values: np.ndarray, weights: np.ndarray | None, rows: int) -> tuple[Any, Any]:
+    """Its mean, exact in a constant column, and its root, if that may save a pass worth saving."""
+    d = values.shape[1]
+    stride = max(1, rows // (_FEWEST_SAMPLED + 3 * d))
+    is_worth_it = stride >= 4 and values.size >= BLOCK_VALUES
+    stride = stride if is_worth_it else max(1, rows // _FEWEST_SAMPLED)
+    used: Any = slice(None, None, stride) if weights is None else np.flatnonzero(weights)[::stride]
+    some = values[used]
+    shares = np.ones(len(some)) if weights is None else weights[used]
+    deviations = np.subtract(some, some[0], dtype=np.float64)
+    offset = np.einsum("n,nd->d", shares, deviations) / shares.sum()
+    if not is_worth_it:
+        return some[0] + offset, None
+    scaled = (deviations - offset) * shares[:, None] ** 0.5
+    return some[0] + offset, cholesky(times_transpose(scaled.T))
 
 
 def _scatter(

@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.forms import Form
+from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
 from mvn_jax._kernels.linalg import rows_times
 from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._likelihood import Pooled, log_density
@@ -63,7 +63,7 @@ class LowRank(Structure):
         return self._pivoted().terms(residuals, mask)
 
     def form(self) -> Form:
-        return self._pivoted().woodbury(None)
+        return self._pivoted().woodbury(None).projecting()
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         return self._pivoted()
@@ -133,6 +133,7 @@ class LowRank(Structure):
     def _pivoted(self) -> "_Pivoted":
         xp, (d, k) = namespace(self), self.factor.shape[-2:]
         share = constant(self.variances / self.diagonal()).astype(np.float32)
+        pivots: Array
         if xp is np:
             pivots = np.argpartition(share, min(k, d) - 1, axis=-1)[..., :k]
         else:
@@ -197,7 +198,7 @@ class _Pivoted(Form):
 
 
 @pytree
-class _Woodbury(Form):
+class _Woodbury:
     """Given the columns that are not pivots, u = whitener^-T z has the covariance I."""
 
     factor: Array
@@ -207,10 +208,6 @@ class _Woodbury(Form):
     loadings: Array  # of the pivots on u
     pivot_whitener: Array
     log_det: Array
-
-    @property
-    def values_per_row(self) -> int:
-        return len(self.factor)
 
     def terms(self, residuals: Rows, mask: None = None) -> Terms:
         plain = (residuals * residuals * self.precisions).sum(axis=-1)
@@ -235,6 +232,13 @@ class _Woodbury(Form):
             return (self.factor @ cov * self.factor).sum(axis=-1)
         return rows_times(cov.reshape(*cov.shape[:-2], -1), _outer_products(self.factor).mT)
 
+    def projecting(self) -> "_Projecting":
+        k, dtype = self.factor.shape[1], self.factor.dtype
+        units = np.split(np.eye(k + len(self.pivots), dtype=dtype), [k], axis=1)
+        explainer = namespace(self).concatenate(self._explain(*units), axis=1).T
+        projector = self.factor.T * self.precisions
+        return _Projecting(projector, explainer, self.precisions, self.pivots, self.log_det)
+
     def selector(self) -> Array:
         return (self.pivots[..., None] == np.arange(self.factor.shape[-2])).astype(
             self.factor.dtype
@@ -250,10 +254,49 @@ class _Woodbury(Form):
         return u, rows_times(surprise, self.pivot_whitener.mT)
 
 
+@pytree
+class _Projecting(Form):
+    """For many complete rows. They come last, which suits all the products."""
+
+    projector: Float[Array, "k d"]
+    explainer: Array  # from the projections and the pivots to u and the surprise
+    precisions: Float[Array, " d"]
+    pivots: Array
+    log_det: Array
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * len(self.precisions)
+
+    @property
+    def cached_rows(self) -> int:
+        k, d = self.projector.shape
+        return max(STREAMED_VALUES // d, 16, 2 * k)  # each block adds up a gradient of k rows
+
+    def terms(self, residuals: Rows, mask: None = None) -> Terms:
+        correction = self._correction(self._parts(residuals))
+        return self.log_det, residuals**2 @ self.precisions + correction
+
+    def summed(self, block: Block) -> Sums:
+        count, squares = block.squares()
+        correction = self._correction(self._parts(block.table) - self._parts(block.shift[None]))
+        distance = squares @ self.precisions + block.sum(correction)
+        return count * len(squares), count * self.log_det, distance
+
+    def _parts(self, rows: Rows) -> Array:
+        return namespace(self, rows).concatenate(
+            [self.projector @ rows.T, _pick(rows, self.pivots).T]
+        )
+
+    def _correction(self, parts: Array) -> Array:
+        signs = np.where(np.arange(len(parts)) < len(self.projector), -1, 1).astype(parts.dtype)
+        return signs @ (self.explainer @ parts) ** 2
+
+
 def _pick(rows: Array, columns: Array) -> Array:
     xp = namespace(rows, columns)
     if columns.ndim == 1:
-        return xp.take(rows, columns, axis=-1)
+        return xp.take(rows, columns, axis=-1, mode="clip")
     batch = jax.numpy.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
     rows, columns = (xp.broadcast_to(part, (*batch, part.shape[-1])) for part in (rows, columns))
     return xp.take_along_axis(rows, columns, axis=-1)
