@@ -45,7 +45,7 @@ def summarize_array(
         growth = 1.0 if guess is None else _growth(guess)
         whitener = guess if _limit(np.float64, dtype) < growth < _MOST_WHITENED else None
         is_enough = dtype == np.float32 and growth < 2 * _limit(np.float32, dtype)
-        precisions: list[Any] = [np.float32] * is_enough + 2 * [np.float64]
+        precisions: list[Any] = [np.float32] * bool(is_enough) + 2 * [np.float64]
         for precision in precisions if rows > d else ():
             mean = mean.astype(precision)
             frame = None if whitener is None else invert_lower(whitener).T
