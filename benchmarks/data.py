@@ -41,7 +41,7 @@ def graph_rows(n: int, d: int, edges: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def trial(n: int, d: int) -> tuple[np.ndarray, ...]:
-    """Visits with dropout; each patient's arm and baseline; and a design for baseline + arm x visit."""
+    """Visits with dropout, each patient's arm and baseline, and the design of those by visit."""
     random = np.random.default_rng(0)
     arm, baseline, visits = random.integers(0, 2, n), random.standard_normal(n), np.eye(d)
     design = np.concatenate(

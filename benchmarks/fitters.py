@@ -189,7 +189,8 @@ def lavaan(rows: np.ndarray) -> dict[str, Fitter]:
     code = f"""
         frame <- as.data.frame(x)
         columns <- split(names(frame), rep(1:3, each = ncol(x) / 3))
-        model <- paste0("f", 1:3, " =~ ", sapply(columns, paste, collapse = " + "), collapse = "\\n")
+        sums <- sapply(columns, paste, collapse = " + ")
+        model <- paste0("f", 1:3, " =~ ", sums, collapse = "\\n")
         cfa(model, frame, missing = "{"ml" if np.isnan(rows).any() else "listwise"}", se = "none",
             test = "none", h1 = FALSE, baseline = FALSE)@loglik$loglik
     """
@@ -199,7 +200,8 @@ def lavaan(rows: np.ndarray) -> dict[str, Fitter]:
 def mmrm(rows: np.ndarray, arm: np.ndarray, baseline: np.ndarray) -> dict[str, Fitter]:
     subject, visit = np.nonzero(~np.isnan(rows))
     table = np.column_stack([rows[subject, visit], subject, visit, arm[subject], baseline[subject]])
-    before = "long <- data.frame(y = x[, 1], id = factor(x[, 2]), visit = factor(x[, 3]), arm = x[, 4], base = x[, 5])"
+    before = """long <- data.frame(
+        y = x[, 1], id = factor(x[, 2]), visit = factor(x[, 3]), arm = x[, 4], base = x[, 5])"""
     return _in_r(
         "mmrm",
         "logLik(mmrm(y ~ base + arm * visit + us(visit | id), long, reml = FALSE))",

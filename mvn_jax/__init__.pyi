@@ -35,4 +35,4 @@ from .covariance import Diagonal as Diagonal
 from .covariance import Kronecker as Kronecker
 from .covariance import LowRank as LowRank
 from .models._custom import Model as Model
-from .models._means import Linear as Linear
+from .models._linear import Linear as Linear

@@ -85,7 +85,7 @@ def with_names(
     named = model.estimates(problem.point).named
     label = model.axis_labels(problem.dataset.columns)
     unused = model.undefined(local.free)
-    names = {
+    names: dict[str, Any] = {
         "zero_variances": _chosen(
             lambda: model.boundary_names(named, problem.dataset.columns), local.boundary
         ),
@@ -104,7 +104,7 @@ def with_names(
             lambda part, whole: (part > _INVOLVED * whole) & (whole > 0), along, anywhere
         )
         names["flat_parameters"] = _chosen(lambda: entry_names(named, label), moves)
-    numbers = {
+    numbers: dict[str, Any] = {
         name: float(value)
         for name, value in vars(report).items()
         if getattr(value, "shape", None) == ()
@@ -238,7 +238,7 @@ def _textbook_hessian(problem: Problem) -> Check:
     claim, (mean, scale_tril) = "it is so in the mean and the entries of S too", problem.point
     if len(mean) > _TEXTBOOK_COLUMNS:
         return Check(claim, None, f"only checked up to {_TEXTBOOK_COLUMNS} columns")
-    # The signs of the eigenvalues survive a change of variables, which keeps rounding from hiding them.
+    # The eigenvalues keep their signs in other variables, in which rounding does not hide them.
     spread = linalg.row_norms(scale_tril)
     frame = np.diag(spread) if rounding.amplification(scale_tril, spread) < 100 else scale_tril
     centre, reach = problem.data.values[0] - mean, np.sqrt(len(mean)) * problem.data.values[1:]

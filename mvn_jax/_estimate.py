@@ -50,7 +50,8 @@ def closed_form(data: Any, *, weights: Any = None) -> Gaussian:
         return Gaussian.of(mean, covariance, summary.columns)
     if int(status) in (Status.NO_MAXIMUM, Status.NON_FINITE):
         raise _error(Status(int(status)), jax.device_get(summary))
-    return Gaussian.of(*send_home((mean, covariance), home), summary.columns)
+    mean, covariance = send_home((mean, covariance), home)
+    return Gaussian.of(mean, covariance, summary.columns)
 
 
 @pytree

@@ -46,7 +46,7 @@ def singular_error(
     root: Matrix, rows: Scalar, spent: int, finest: Vector, columns: Names
 ) -> ValueError:
     """Why residuals with this root, which cost `spent` of the rows, have no maximum."""
-    root, finest, d = *to_host((root, finest)), len(root)
+    (root, finest), d = to_host((root, finest)), len(root)
     if rows - spent < d:
         hint = " (are the data transposed?)" if 2 * rows < d else ""
         needed = f"n > d = {d}" if spent == 1 else f"{d + spent} rows with this mean"
@@ -80,7 +80,7 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
         yield _collinear_covariates(mean)
     is_saturated = mean is not None and model.family.is_saturated
     if is_saturated and data.is_reduced:
-        root, spent = mean.residual_root(data)
+        root, spent = model.mean.residual_root(data)
         yield singular_error(root, marginals.rows, spent, marginals.finest, columns)
     if (constant := model.constant_columns(data)).any():
         yield _constant(
@@ -108,9 +108,9 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
         )
     yield NoMaximumError(
         f"there is no maximum: the likelihood keeps rising as the covariance of {which} becomes "
-        f"singular. They are collinear, to {rounding.singularity_limit(problem.dtype):.0e} (the limit "
-        "with gaps or a model) or to the rounding of the stored values, or too few rows observe "
-        "them together. Leave one out, or fit a model with fewer parameters"
+        f"singular. They are collinear, to {rounding.singularity_limit(problem.dtype):.0e} (the "
+        "limit with gaps or a model) or to the rounding of the stored values, or too few rows "
+        "observe them together. Leave one out, or fit a model with fewer parameters"
     )
 
 
@@ -171,8 +171,8 @@ def _bad_start(problem: Any, fit: Any) -> str:
         )
     return (
         f"non-finite mean at the start, first at row index {np.argwhere(bad)[0, 0]}, but only in "
-        "cells that are not observed. Put any finite number in their covariates: it changes nothing "
-        "in the fit, while a NaN spoils the gradient. Keep the rows"
+        "cells that are not observed. Put any finite number in their covariates: it changes "
+        "nothing in the fit, while a NaN spoils the gradient. Keep the rows"
     )
 
 
@@ -190,7 +190,8 @@ def _constant(columns: Names, constant: Array, about_a_mean: bool = False) -> No
     verb, them = _is_it(indices)
     how = "constant about the model's mean" if about_a_mean else "constant"
     return NoMaximumError(
-        f"there is no maximum: {column_list(columns, indices)} {verb} {how} (to rounding). Leave {them} out"
+        f"there is no maximum: {column_list(columns, indices)} {verb} {how} (to rounding). "
+        f"Leave {them} out"
     )
 
 

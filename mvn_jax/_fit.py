@@ -85,7 +85,7 @@ def fit(
         finer = None if problem.is_traced or found.is_accurate else problem.dataset.finer
         result, error = _outcome.assemble(problem, found, options)
     if finer is not None:  # rows on an accelerator, for which float32 was not enough
-        settings = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
+        settings: Any = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
         return fit(finer(), model, optimizer=optimizer, init=init, throw=throw, **settings)
     if throw and error is not None:
         raise error
@@ -111,9 +111,8 @@ def estimate(
     xp, blocked = namespace(model.marginals), obstacle(model, data)
     if not is_traced(blocked) and blocked:
         return _outcome.Found(blocked)
-    limits = limits._replace(
-        max_steps=xp.where(blocked, 0, limits.max_steps)
-    )  # or it holds up a batch
+    # In a batch, a fit that cannot succeed must not hold up the others.
+    limits = limits._replace(max_steps=xp.where(blocked, 0, limits.max_steps))
     may_climb = (limits.max_steps > 0) & (method.optimizer is None)
     first = cast(model.start(data, init, may_climb), data.values.dtype)
     most = starts or model.most_starts(data)
@@ -123,30 +122,18 @@ def estimate(
             noise = functools.partial(_noise, index, most)
             return cast(model.other_start(first, data, noise), data.values.dtype)
 
-        return solve(
-            model,
-            data,
-            control.when(index > 0, another, first) if most > 1 else first,
-            limits,
-            method,
-        )
+        start = control.when(index > 0, another, first) if most > 1 else first
+        return solve(model, data, start, limits, method)
 
     def wanted(index: Any, latest: Solution, earliest: Solution) -> Any:
         """If in doubt a few starts, and all that are cheap once two of them disagree."""
         if starts:
             return starts
-        doubt = control.when(
-            index == 0, lambda _: model.may_have_better_maxima(data, latest), np.False_
-        )
-        same = (
-            abs(latest.progress.value - earliest.progress.value)
-            < _SAME_VALUE + latest.progress.noise
-        )
-        return xp.where(
-            same & latest.converged,
-            xp.where(doubt, _FEW_STARTS, 1),
-            xp.where(index > 0, most, _FEW_STARTS * doubt),
-        )
+        may_miss = functools.partial(model.may_have_better_maxima, data, latest)
+        doubt = control.when(index == 0, lambda _: may_miss(), np.False_)
+        apart = abs(latest.progress.value - earliest.progress.value)
+        agrees = latest.converged & (apart < _SAME_VALUE + latest.progress.noise)
+        return xp.where((index > 0) & ~agrees, most, _FEW_STARTS * doubt)
 
     solutions, count = control.collect(from_start, wanted, most)
     best = control.pick(solutions, _best(solutions))
@@ -170,6 +157,4 @@ def _noise(index: Any, most: int, size: int) -> Any:
     """Standard normals for this start, the same on every call."""
     if not is_traced(index):
         return np.random.default_rng([size, index]).standard_normal(size)
-    return namespace(index).asarray(np.stack([_noise(each, most, size) for each in range(most)]))[
-        index
-    ]
+    return control.pick(np.stack([_noise(each, most, size) for each in range(most)]), index)

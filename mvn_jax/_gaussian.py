@@ -186,17 +186,16 @@ class Gaussian:
             mean = Numbers(mean, self.index.labels, self.columns)
         arguments = _density.matched(x, mean, self.structure, "cov", mask, names=self.columns)
         if self.width == 1 and arguments.rows.shape[-1:] != (1,):  # a vector is one column
-            arguments = arguments._replace(
-                rows=arguments.rows[..., None],
-                mask=mask if mask is None else arguments.mask[..., None],
-            )
-        if namespace(arguments._replace(kind=None)) is not np:
+            rows, mask = jax.tree.map(lambda a: a[..., None], (arguments.rows, arguments.mask))
+            arguments = arguments._replace(rows=rows, mask=mask)
+        if namespace(arguments) is not np:
             return _density.each_row(function, arguments)
         return scoped(lambda: _density.each_host_row(function, arguments))
 
-    def _places(self, columns: Columns) -> np.ndarray:
+    def _places(self, columns: Any) -> np.ndarray:
         is_one = isinstance(columns, str) or not hasattr(columns, "__len__")
-        wanted = [columns] if is_one else [getattr(c, "item", lambda c=c: c)() for c in columns]  # type: ignore[union-attr]
+        wanted = [columns] if is_one else list(columns)
+        wanted = [column.item() if hasattr(column, "item") else column for column in wanted]
         if len(wanted) == self.width and all(isinstance(column, bool) for column in wanted):
             return np.flatnonzero(wanted)
         by_position = {j - back: j for back in (self.width, 0) for j in range(self.width)}

@@ -58,7 +58,8 @@ def impute(
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             raise ValueError(
-                f"the value at row index {row}, column {column_label(table.columns, column)}, is infinite"
+                f"the value at row index {row}, column {column_label(table.columns, column)}, "
+                "is infinite"
             )
     mean = gaussian.mean + _effect_of_covariates(data, fit, values)
     dtype = (
@@ -78,9 +79,8 @@ def impute(
 
     results = scoped(conditional, values, mean, gaussian.structure, traced=key)
     if home is not None:
-        results = placement.send_home(
-            results, home._replace(sharding=home.sharding and table.values.sharding)
-        )
+        home = home._replace(sharding=home.sharding and getattr(table.values, "sharding", None))
+        results = placement.send_home(results, home)
     filled, spread = results
     if not return_sd:
         return _like(data, filled, table, whole=True)

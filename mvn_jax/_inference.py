@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ def standard_errors(
     >>> errors.mean.round(6).tolist(), errors.of(lambda p: 2 * p["mean"]).round(6).tolist()
     ([1.0], [2.0])
     """
-    if information not in Information.__args__:  # type: ignore[attr-defined]
+    if information not in get_args(Information):
         raise ValueError(
             f"information must be 'observed', 'expected' or 'sandwich', not {information!r}"
         )
@@ -101,19 +101,25 @@ def standard_errors(
         if not problem.is_traced and not holds:
             raise _refusal(_checks.with_names(report, problem, fit, local, spectrum))
         by_hand = report.gap is not None  # both kinds of information agree, and invert by hand
-        if (not by_hand and (size := len(local.origin())) > 2 * MAX_PARAMETERS) or (
-            not by_hand and not is_traced(local) and (size := local.free.sum()) > MAX_PARAMETERS
-        ):
-            raise ValueError(
-                f"standard errors are limited to {MAX_PARAMETERS:,} parameters, not {size:,}"
-            )
+        if not by_hand:
+            _check_size(local)
         model, data = constant((problem.model, problem.data))
         errors, steps = (_by_hand if by_hand else _errors)(
             model, data, local, holds, information=information
         )
         if not problem.is_traced and not np.isfinite(steps).all():
             raise ValueError(f"the {information} information is singular here")
-        return StandardErrors(*problem.home(errors), fit, _Uncertainty(model, local, steps))
+        mean, cov, params = problem.home(errors)
+        return StandardErrors(mean, cov, params, fit, _Uncertainty(model, local, steps))
+
+
+def _check_size(local: Local) -> None:
+    """While it is not known which entries of a step are parameters, half of them are."""
+    size = len(local.origin()) // 2 if is_traced(local) else int(local.free.sum())
+    if size > MAX_PARAMETERS:
+        raise ValueError(
+            f"standard errors are limited to {MAX_PARAMETERS:,} parameters, not {size:,}"
+        )
 
 
 def _refusal(report: Any) -> ValueError:

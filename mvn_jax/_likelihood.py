@@ -9,7 +9,7 @@ last two terms, in whatever way its structure makes cheapest.
 """
 
 import math
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -49,7 +49,7 @@ class Data:
     values: Table
     weights: Float[Array, " m"]
     mask: Mask | None = None
-    design: Float[Array, "m *d p"] | None = None  # the covariates of each row, or of each cell
+    design: Float[Array, "m *d p"] | Any = None  # the covariates of each row, or of each cell
     sums: Float[Array, "2 d"] | None = field(default=None, kw_only=True)  # see `Pooled`
 
     is_reduced: ClassVar[bool] = False
@@ -67,6 +67,10 @@ class Data:
     def ones(self) -> Float[Array, "#m 1"]:
         """The design of a mean that all rows share."""
         return np.ones((1, 1), self.values.dtype)
+
+    def differentiable(self) -> "Data":
+        """Without what only an eager call can make use of."""
+        return self
 
     def in_order(self, per_observation: Array) -> Array:
         """The entries that belong to these rows, from one for each observation."""
@@ -109,6 +113,9 @@ class Rows(Data):
         mean = mean[0] if len(mean) == 1 else mean
         residuals = Residuals(self.values, mean, None, self.weights, self.mask, self.used)
         return covariance.total(residuals, self.widths)
+
+    def differentiable(self) -> "Rows":
+        return replace(self, used=None)  # reverse mode needs a loop of known length
 
     def in_order(self, per_observation: Array) -> Array:
         if self.origins is None:

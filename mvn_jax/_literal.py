@@ -47,7 +47,7 @@ class LiteralRows(Data):
             solve_triangular(frame, part, lower=True)
             for part in ((self.values - origin).T, mean[0] - origin, scale_tril)
         )
-        in_frame = reference.log_likelihood(rows.T, mean, root @ root.T, self.weights)
+        in_frame = reference.log_likelihood(rows.T, mean, root @ root.T, jnp.asarray(self.weights))
         return in_frame - self.n * jnp.log(jnp.diag(frame)).sum()
 
 
@@ -71,9 +71,8 @@ def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
     start = Step(
         centre, np.diag(2 * np.sqrt(np.average((rows - centre) ** 2, axis=0, weights=weights)))
     )
-    spare = -len(rows) % max(
-        16, 1 << len(rows).bit_length() >> 2
-    )  # so that a similar n compiles nothing
+    # Padding lets a similar n share the compiled program.
+    spare = -len(rows) % max(16, 1 << len(rows).bit_length() >> 2)
     literal = LiteralRows(
         weights.sum(), np.pad(rows, [(0, spare), (0, 0)], "edge"), np.pad(weights, (0, spare))
     )
@@ -86,7 +85,7 @@ def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
     progress = begin(start, optimizer, local, method.history_length)
     end = climb(local, literal, progress, options.limits(np.float64), optimizer=optimizer)
     history = History(*(log[: end.steps + 1] for log in end.history))
-    distance = float(separation(*end.params, *target)[0])
+    distance = float(separation(end.params.mean, end.params.covariance, *target)[0])
     return LiteralRun(
         Status(int(end.status)), int(end.steps), len(rows), subsampled, distance, history
     )
@@ -133,7 +132,7 @@ class LiteralGradient:
         for piece in pieces() if pieces and not self.rows else ():
             self.add(piece)
         seen = self.is_whole and (self.rows > 0 or pieces is not None)
-        sums = {"mean": self.in_mean, "slopes": self.in_slopes, "cov": self.in_cov}
+        sums: dict[str, Any] = {"mean": self.in_mean, "slopes": self.in_slopes, "cov": self.in_cov}
         if problem.dataset.is_shared:
             shares = hosts.exchange(seen, **sums)
             seen = all(whole for whole, _ in shares) and self.mean.ndim == 1

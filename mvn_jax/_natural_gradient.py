@@ -32,14 +32,8 @@ def natural_gradient(
     (..., d, d), with `scale_tril = to_scale_tril(raw)`. Leading axes stack components. The loss is
     the negative log-likelihood per row, and `update` needs the parameters.
     """
-    if (
-        not callable(learning_rate)
-        and not isinstance(learning_rate, jax.Array)
-        and not learning_rate >= 0
-    ):
-        raise ValueError(
-            f"learning_rate must be a schedule, or a number that is not negative, not {learning_rate}"
-        )
+    if isinstance(learning_rate, int | float) and not learning_rate >= 0:
+        raise ValueError(f"learning_rate must be a schedule, or at least 0, not {learning_rate}")
 
     def init(params: PyTree) -> optax.ScaleByScheduleState:
         return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
@@ -49,13 +43,12 @@ def natural_gradient(
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         rate = jnp.asarray(rate, jax.tree.leaves(gradient)[0].dtype)
         state = optax.ScaleByScheduleState(optax.safe_increment(state.count))
-        if isinstance(
-            loss := extra.get("value_fn"), LocalLoss
-        ):  # inside `fit`, the model knows its own step
+        loss = extra.get("value_fn")
+        if isinstance(loss, LocalLoss):  # inside `fit`, the model knows its own step
             return loss.local.natural_step(gradient, rate), state
         _check_pair(params)
         step = jnp.vectorize(_step, signature="(d),(d,d),(d),(d,d),()->(d),(d,d)")
-        return jax.tree.structure(params).unflatten(step(*params, *gradient, rate)), state
+        return jax.tree.unflatten(jax.tree.structure(params), step(*params, *gradient, rate)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -27,7 +27,8 @@ class Options(NamedTuple):
     ) -> "Options":
         if optimizer is not None and not hasattr(optimizer, "update"):
             raise TypeError(
-                f"optimizer must be an optax transformation, such as optax.lbfgs(), not {optimizer!r}"
+                "optimizer must be an optax transformation, such as optax.lbfgs(), "
+                f"not {optimizer!r}"
             )
         if tol is not None and not is_traced(tol) and not 0 <= tol < math.inf:
             raise ValueError(f"tol must be a finite number that is not negative, not {tol}")

@@ -5,11 +5,9 @@ computes. An eager call on host data runs in float64 on the CPU, whether or not 
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from mvn_jax import models
@@ -120,15 +118,11 @@ def pose(
             bound = model.bound(init, np.float64)
         traced = is_traced(bound)
     if traced:
-        bound = model.bound(
-            init, placement.float_type(*[given.data][: isinstance(given.data, jax.Array)])
-        )
+        bound = model.bound(init, placement.float_type_of(given.data))
     dataset = given.dataset(bound.needs(), traced, sample=sample)
 
-    dtype, device, home = dataset.data.values.dtype, dataset.place, dataset.home
-    if traced:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-    elif home and dataset.data.is_reduced and bound.follows_dtype():
+    dtype, device, home = dataset.dtype(traced), dataset.place, dataset.home
+    if not traced and home and dataset.data.is_reduced and bound.follows_dtype():
         dtype, device = home.dtype, home.device
     problem = Problem(bound, dataset.data, dataset, None, traced, device)
     with problem.scope():
@@ -164,9 +158,7 @@ def pose_at(given: Given, at: Fit | Gaussian, every_row: bool = False, **reading
         if is_traced((ours, theirs)) or not np.array_equal(ours, theirs):
             data = shifted(data, ours - theirs)
         model = model.replace(marginals=dataset.marginals._replace(anchor=ours))
-        dtype = data.values.dtype
-        dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
-        return _finished(problem._replace(model=model, data=data), dtype)
+        return _finished(problem._replace(model=model, data=data), dataset.dtype(traced))
 
 
 def obstacle(model: Bound, data: Data) -> Scalar:
@@ -187,15 +179,12 @@ def _pose_at_gaussian(given: Given, at: Gaussian, traced: bool, reading: dict[st
     with problem.scope():
         model = model.adapted(dataset)
         point = model.start(dataset.data, model.initial(at, dataset.columns), False)
-        dtype = dataset.data.values.dtype
-        dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
-        return _finished(problem._replace(model=model, point=point), dtype)
+        return _finished(problem._replace(model=model, point=point), dataset.dtype(traced))
 
 
 def _finished(problem: Problem, dtype: Any) -> Problem:
     data = with_sums(problem.model.prepared(problem.data))
-    if problem.is_traced and getattr(data, "used", None) is not None:
-        data = dataclasses.replace(data, used=None)  # type: ignore[call-arg]
+    data = data.differentiable() if problem.is_traced else data
     model = problem.model.replace(marginals=cast(problem.model.marginals, dtype))
     data, point = cast((data, problem.point), dtype)
     return problem._replace(model=model, data=placement.aligned(data), point=point)

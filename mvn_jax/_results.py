@@ -32,7 +32,8 @@ class Comparison(NamedTuple):
         return cls(statistic, int(df), float(chdtrc(df, statistic)))
 
     def __str__(self) -> str:
-        return f"chi-square {self.statistic:.3f} on {self.df} degrees of freedom, p = {self.p_value:.3g}"
+        statistic, df, p = self
+        return f"chi-square {statistic:.3f} on {df} degrees of freedom, p = {p:.3g}"
 
 
 class Maximum(NamedTuple):

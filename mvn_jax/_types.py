@@ -32,6 +32,6 @@ def pytree(cls: Class) -> Class:
     cls.__annotations__ = cls.__annotations__ | {"_class": str}
     name = dataclasses.field(default=cls.__name__, kw_only=True, repr=False, metadata=_STATIC)
     setattr(cls, "_class", name)  # noqa: B010
-    return jax.tree_util.register_dataclass(
-        dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
-    )
+    dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
+    jax.tree_util.register_dataclass(cls)
+    return cls

@@ -83,7 +83,7 @@ def examined(problem: Problem, at: Fit | Gaussian) -> tuple[Report, Local, Spect
 def examine(
     model: Bound, data: Data, point: PyTree, allowance: Scalar
 ) -> tuple[Report, Local, Spectrum]:
-    """`allowance` is how large a gradient the rounding of the estimates, or their `tol`, explains."""
+    """`allowance` is the gradient that the rounding of the estimates, or their `tol`, explains."""
     xp, local = namespace(point), coordinates(model, data, point, sharp=model.is_rough(data))
     norm = xp.abs(derivatives(local, data, local.origin())[1]).max()
     noise = local.rounding(point).noise

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mvn_jax as mvn
+from mvn_jax._types import Vector
 
 PROBLEMS = ("complete", "gaps", "factor", "regression", "minibatch")
 DTYPES, STARTS = ("float64", "float32"), ("near", "far")
@@ -42,7 +43,7 @@ class Case:
     model: "mvn.Model | None" = None
     weights: Any = None
 
-    def init(self, mean: np.ndarray, spread: np.ndarray) -> "mvn.Gaussian | None":
+    def init(self, mean: Vector, spread: Vector) -> "mvn.Gaussian | None":
         """From the columns' own means and spreads. The near start is that of `fit`."""
         if self.setting.start == "near":
             return None
@@ -95,7 +96,9 @@ def of_data(problem: str, dataset: "mvn.Dataset") -> Iterator[Case]:
         yield Case(setting, dataset)
     else:
         yield from (Case(setting._replace(start=start), dataset) for start in STARTS)
-        for start in STARTS if some is not None else ():
+        if some is None:
+            return
+        for start in STARTS:
             rounded = setting._replace(dtype="float32", start=start)
             yield Case(rounded, some.values.astype(np.float32), weights=some.counts)
 
@@ -103,7 +106,7 @@ def of_data(problem: str, dataset: "mvn.Dataset") -> Iterator[Case]:
 def scale_tril(d: int, condition: float, seed: int = 0) -> np.ndarray:
     """The Cholesky factor of a covariance with random axes and this condition number."""
     axes = np.linalg.qr(np.random.default_rng(seed).standard_normal((d, d)))[0]
-    upper = np.linalg.qr(np.geomspace(1, condition**-0.5, d)[:, None] * axes, mode="r")
+    upper: Any = np.linalg.qr(np.geomspace(1, condition**-0.5, d)[:, None] * axes, mode="r")
     return upper.T * np.sign(np.diag(upper))
 
 

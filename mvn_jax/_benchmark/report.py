@@ -71,7 +71,7 @@ class Benchmark:
                 draw(axes, own, color=colours[label], linestyle=_STYLES[coordinates])
             axes.grid(alpha=0.3)
         used = _grouped([r for name in names for r in panels[name][0]], "coordinates")
-        keys = [{"color": colour} for colour in colours.values()]
+        keys: list[Any] = [{"color": colour} for colour in colours.values()]
         keys += [{"color": "black", "linestyle": _STYLES[name]} for name in used]
         lines = [axes.plot([], [], **key)[0] for key in keys]
         figure.legend(lines, [*map(plain, labels), *used], loc="outside right center")

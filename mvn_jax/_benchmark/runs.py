@@ -120,7 +120,12 @@ class Contestant:
     def run(self, arena: Arena) -> dict[str, Any]:
         """The rate is searched on the first seed, and kept for the others."""
         setting = arena.case.setting
-        record = {"status": NOT_APPLICABLE, "steps": 0, "seconds": math.nan, "gap": math.nan}
+        record: dict[str, Any] = {
+            "status": NOT_APPLICABLE,
+            "steps": 0,
+            "seconds": math.nan,
+            "gap": math.nan,
+        }
         record |= {"learning_rate": None, "compile_seconds": 0.0, "history": None, "error": None}
         if self.coordinates != "local" and setting.problem == "factor":
             return record  # it has no Cholesky factor

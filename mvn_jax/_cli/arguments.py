@@ -117,8 +117,8 @@ def _fitting() -> argparse.ArgumentParser:
     add(
         "--model",
         default="unstructured",
-        help="unstructured (default), diagonal, isotropic, compound-symmetry, ar1, toeplitz (these three "
-        "also as in ar1:heterogeneous), kronecker:P,Q, factor:K, "
+        help="unstructured (default), diagonal, isotropic, compound-symmetry, ar1, toeplitz "
+        "(these three also as in ar1:heterogeneous), kronecker:P,Q, factor:K, "
         "'factor:a,b,c;d,e,f' (the columns of each factor) or 'graphical:a,b,c;c,d' (the cliques)",
     )
     add(

@@ -111,9 +111,8 @@ def impute(arguments: argparse.Namespace) -> int:
         values[known] = np.column_stack(frame.columns)
         return values
 
-    note(
-        f"Filled {_counted(table.write_filled(arguments.output, fill), 'cell')} and wrote {arguments.output}."
-    )
+    count = table.write_filled(arguments.output, fill)
+    note(f"Filled {_counted(count, 'cell')} and wrote {arguments.output}.")
     return 0
 
 

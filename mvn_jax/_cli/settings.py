@@ -14,7 +14,7 @@ _CACHE_BYTES = 64 * 2**20  # a program takes some tens of kilobytes
 
 
 def configure_jax() -> None:
-    """Compute on the CPU, and keep compiled programs for the next run. A caller's JAX stays as is."""
+    """Compute on the CPU, and keep compiled programs for the next run, unless JAX is loaded."""
     if "jax" in sys.modules:
         return
     os.environ["JAX_PLATFORMS"] = "cpu"  # files come in chunks that are too small to send
@@ -35,7 +35,7 @@ def configure_jax() -> None:
 
 
 def _processor() -> str:
-    """A name for this kind of CPU. A home folder may be shared, and machine code does not travel."""
+    """A name for this kind of CPU: a home folder may be shared, but machine code is not."""
     description = platform.machine()
     try:
         with open("/proc/cpuinfo") as lines:

@@ -76,12 +76,14 @@ def from_host(
     if missing is not None:
         np.putmask(live, missing, 0)
 
-    shares = shares.astype(dtype, copy=False) if weights is None else weights[order]
+    counted = shares.astype(dtype, copy=False) if weights is None else weights[order]
     design = arranged(chunk.values[:, :leading]) if leading else None
     is_moved = has_gaps or size != len(counts) or used != size
     origins = arranged(np.arange(len(counts), dtype=np.int32)) if in_place and is_moved else None
     used_rows = np.int32(used) if padded else None
-    rows = Rows(shares.sum(), cast(values, dtype), shares, mask, design, origins, used_rows, widths)
+    rows = Rows(
+        counted.sum(), cast(values, dtype), counted, mask, design, origins, used_rows, widths
+    )
     return Centred(rows, anchor)
 
 

@@ -49,7 +49,10 @@ class Chunk(NamedTuple):
                 reduction = jax.device_get(on_card) if np.isfinite(on_card.root).all() else None
         else:
             reduction = blas.summarize_array(self.values, self.weights, dtype)
-        return reduction and Summary(*reduction, 0, self.epsilon, self.columns)
+        if reduction is None:
+            return None
+        n, mean, root, rows = reduction
+        return Summary(n, mean, root, rows, 0, self.epsilon, self.columns)
 
 
 Piece = Chunk | Summary

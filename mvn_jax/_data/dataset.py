@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from mvn_jax._data.arrange import Counts
@@ -50,6 +51,11 @@ class Dataset:
     @property
     def precision(self) -> str:
         return self.data.values.dtype.name
+
+    def dtype(self, traced: bool) -> Any:
+        """Under a transformation, host rows follow the rules of JAX."""
+        dtype = self.data.values.dtype
+        return jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
 
     def finest(self) -> "Dataset":
         return self if self.finer is None else self.finer().finest()

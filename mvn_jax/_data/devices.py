@@ -64,10 +64,10 @@ class DeviceRows(NamedTuple):
             ):
                 with np.errstate(over="ignore"):
                     return cast(dataclasses.replace(summary, n=np.float64(summary.n)), values.dtype)
-        reduction = summarize_rows(values, self.weights)
-        dtype = reduction.root.dtype
+        n, mean, root, rows = summarize_rows(values, self.weights)
+        dtype = root.dtype
         epsilon = np.maximum(self.epsilon(), epsilon_of(dtype)).astype(dtype)
-        return Summary(*reduction, 0, epsilon)
+        return Summary(n, mean, root, rows, 0, epsilon)
 
     def with_gaps_masked(self) -> "DeviceRows":
         return self._replace(mask=_observed(self.values, self.mask))

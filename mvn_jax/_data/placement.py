@@ -87,7 +87,7 @@ def aligned(tree: PyTree) -> PyTree:
     return jax.tree.map(align, tree)
 
 
-def is_in_host_memory(array: jax.Array) -> bool:
+def is_in_host_memory(array: Any) -> bool:
     """Whether NumPy can read all of it in place."""
     return [device.platform for device in array.devices()] == ["cpu"] and array.is_fully_addressable
 
@@ -122,11 +122,11 @@ class Home(NamedTuple):
 
     @classmethod
     def of(cls, array: jax.Array) -> "Home":
-        sharding = array.sharding
+        sharding: Any = array.sharding
         device = min(sharding.addressable_devices, key=lambda device: device.id)
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, PartitionSpec())
-        default = jax.config.jax_default_device or jax.local_devices()[0]
+        default = jax.config.values["jax_default_device"] or jax.local_devices()[0]
         return cls(
             float_type(array), device, sharding if array.committed or device != default else None
         )
@@ -136,6 +136,11 @@ def float_type(*arrays: Any) -> Any:
     """What JAX computes with these in: at least float32."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(jnp.result_type(*arrays, float), np.float32)
+
+
+def float_type_of(data: Any) -> Any:
+    """The same for users' data, of which only a JAX array has a say."""
+    return float_type(data) if isinstance(data, jax.Array) else float_type()
 
 
 def send_home(tree: PyTree, home: Home | None) -> PyTree:
@@ -148,6 +153,5 @@ def send_home(tree: PyTree, home: Home | None) -> PyTree:
     else:
         with jax.set_mesh(None), jax.default_device(home.device), np.errstate(over="ignore"):
             arrays = jax.device_put(cast(arrays, home.dtype), home.sharding)
-    return structure.unflatten(
-        (dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))).values()
-    )
+    sent = dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))
+    return jax.tree.unflatten(structure, sent.values())

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.marginals import describe
 from mvn_jax._data.needs import Needs, always, never
-from mvn_jax._data.placement import Home, float_type, to_host
+from mvn_jax._data.placement import Home, float_type, float_type_of, to_host
 from mvn_jax._data.reader import NO_ROWS, Reader
 from mvn_jax._data.sources import Source, check_length
 from mvn_jax._kernels.modes import is_traced
 from mvn_jax._kernels.reduce import summarize_rows
 from mvn_jax._kernels.weights import nan_if_invalid
 from mvn_jax._summary import Summary
+from mvn_jax._types import Array
 
 Tap = Callable[[Piece], None] | None
 
@@ -35,7 +36,9 @@ def summary_of(data: Any, weights: Any, local: bool = False) -> tuple[Summary, H
         return data, _home(data.mean)
     source, needs = Source(data, weights), Needs()
     if is_traced((data, weights)) and not isinstance(data, jax.Array):
-        return _with_traced_weights(source, needs, float_type(), complete_only=True)[0], None  # type: ignore[return-value]
+        weighted = _Weighted.of(source, needs, float_type(), complete_only=True)
+        summary, centre = weighted.centred_summary()
+        return dataclasses.replace(summary, mean=summary.mean + centre), None
     home = None if is_traced(weights) else _home(data)
     if isinstance(data, jax.Array) and (local or not _is_share(source)):
         rows = DeviceRows.of(source)
@@ -47,12 +50,13 @@ def summary_of(data: Any, weights: Any, local: bool = False) -> tuple[Summary, H
     reader = _read(source, Reader(needs, complete_only=True), local)
     if reader.summary is None:
         raise ValueError(NO_ROWS)
-    counts = {"empty_rows": reader.empty_rows, "columns": reader.columns}
-    return dataclasses.replace(reader.summary, **counts), home
+    return dataclasses.replace(
+        reader.summary, empty_rows=reader.empty_rows, columns=reader.columns
+    ), home
 
 
 def dataset_of(source: Source, needs: Needs, sample_values: int = 0, tap: Tap = None) -> Dataset:
-    """For an eager call. `sample_values` asks for evenly spaced rows, and `tap` sees every piece."""
+    """For an eager call. `sample_values` asks for evenly spaced rows; `tap` sees each piece."""
     data = source.data
     home = _home(data.mean if isinstance(data, Summary) else data)
     if isinstance(data, jax.Array) and not _is_share(source):
@@ -71,11 +75,11 @@ def traced_dataset_of(source: Source, needs: Needs) -> Dataset:
         if needs.own_rows(len(summary.mean)):
             raise ValueError("this needs the rows themselves, which a Summary does not have")
         return _of_summary(summary, source, needs, float_type(summary.root))
-    dtype = float_type(*jax.tree.leaves(data)[:1] if isinstance(data, jax.Array) else ())
+    dtype = float_type_of(data)
     known = not is_traced((data, source.mask, source.design))
     if known and (not isinstance(data, jax.Array) or placement.is_in_host_memory(data)):
         if is_traced(source.weights):
-            return _with_traced_weights(source, needs, dtype)[1]  # type: ignore[return-value]
+            return _with_traced_weights(source, needs, dtype)
         with jax.core.eval_context():
             return _from_host(source, needs, 0, None, dtype)
 
@@ -164,50 +168,56 @@ def _from_devices(source: Source, needs: Needs, sample_values: int) -> Dataset |
     return in_precision(placement.precisions(rows.values))
 
 
-def _with_traced_weights(
-    source: Source, needs: Needs, dtype: Any, complete_only: bool = False
-) -> tuple[Summary | None, Dataset | None]:
-    """The rows are known, so they are checked, centred and sorted on the host."""
-    weights, source = source.weights, source.without_weights()
-    assert weights is not None
-    with jax.core.eval_context():
-        reader = Reader(needs._replace(own_rows=always), source.leading, complete_only).read(
-            source.pieces()
-        )
-    if not reader.used_rows:
-        raise ValueError(NO_ROWS)
-    rows, leading = reader.all_rows(), source.leading
-    (n, width), weights = rows.values.shape, nan_if_invalid(jnp.asarray(weights, dtype))
-    check_length("weights", len(weights), n)
-    missing = np.isnan(rows.values[:, leading:]).sum(axis=1)
-    used, counted = np.flatnonzero(missing < width - leading), weights > 0
-    in_place = needs.own_rows(width - leading)
-    rows_used = counted[used].sum(dtype=dtype)
-    counts = Counts(
-        rows_used, counted.sum(dtype=dtype) - rows_used, counted[used] @ missing[used].astype(dtype)
-    )
-    if not in_place:
-        rows, weights = rows.rows(used), weights[used] if len(used) < n else weights
-    if not (reader.missing_cells or in_place or needs.keeps_rows(n, width - leading)):
+class _Weighted(NamedTuple):
+    """Known rows with traced weights. The rows are checked, centred and sorted on the host."""
+
+    rows: Chunk
+    weights: Array
+    counts: Counts
+    has_gaps: bool
+
+    @classmethod
+    def of(cls, source: Source, needs: Needs, dtype: Any, complete_only: bool = False) -> Any:
+        reader = Reader(needs._replace(own_rows=always), source.leading, complete_only)
+        with jax.core.eval_context():
+            if not reader.read(source.without_weights().pieces()).used_rows:
+                raise ValueError(NO_ROWS)
+        rows, weights = reader.all_rows(), nan_if_invalid(jnp.asarray(source.weights, dtype))
+        check_length("weights", len(weights), len(rows.values))
+        gaps = np.isnan(rows.values[:, source.leading :])
+        used, counted = np.flatnonzero(~gaps.all(axis=1)), weights > 0
+        total, cells = counted[used].sum(dtype=dtype), gaps[used].sum(axis=1).astype(dtype)
+        counts = Counts(total, counted.sum(dtype=dtype) - total, counted[used] @ cells)
+        if len(used) < len(gaps) and not needs.own_rows(gaps.shape[1]):
+            rows, weights = rows.rows(used), weights[used]
+        return cls(rows, weights, counts, bool(reader.missing_cells))
+
+    def centred_summary(self) -> tuple[Summary, np.ndarray]:
+        """Of the rows less a centre, and that centre."""
+        rows, dtype = self.rows, self.weights.dtype
         centre = rows.values.mean(axis=0).astype(dtype)
-        total, mean, root, count = summarize_rows((rows.values - centre).astype(dtype), weights)
-        summary = Summary(total, mean, root, count, counts.empty_rows, rows.epsilon, rows.columns)
-        moved = dataclasses.replace(summary, mean=mean + centre)
-        data, anchor = arrange.from_summary(
-            dataclasses.replace(
-                summary, mean=mean + np.pad(centre[:leading], (0, width - leading))
-            ),
-            leading,
-            dtype,
-        )
+        n, mean, root, count = summarize_rows((rows.values - centre).astype(dtype), self.weights)
+        return Summary(
+            n, mean, root, count, self.counts.empty_rows, rows.epsilon, rows.columns
+        ), centre
+
+
+def _with_traced_weights(source: Source, needs: Needs, dtype: Any) -> Dataset:
+    rows, weights, counts, has_gaps = weighted = _Weighted.of(source, needs, dtype)
+    leading = source.leading
+    n, d = rows.values[:, leading:].shape
+    in_place, facts = needs.own_rows(d), {"columns": rows.columns}
+    if not (has_gaps or in_place or needs.keeps_rows(n, d)):
+        summary, centre = weighted.centred_summary()
+        mean = summary.mean + np.pad(centre[:leading], (0, d))  # covariates are not centred
+        data, anchor = arrange.from_summary(dataclasses.replace(summary, mean=mean), leading, dtype)
         centred = Centred(data, anchor + centre[leading:])
-        return moved, _dataset(centred, source, needs, rows.epsilon, counts, columns=rows.columns)
-    patterns_seen = _pattern_count(rows, leading, False)
-    if reader.missing_cells and not in_place:
+        return _dataset(centred, source, needs, rows.epsilon, counts, **facts)
+    facts |= {"patterns": _pattern_count(rows, leading, False), "length": n if in_place else None}
+    if has_gaps and not in_place:
         rows, weights = patterns.lump(rows, weights)
     centred = arrange.from_host(rows, leading, dtype, False, in_place, weights)
-    facts = {"patterns": patterns_seen, "columns": rows.columns, "length": n if in_place else None}
-    return None, _dataset(centred, source, needs, rows.epsilon, counts, **facts)
+    return _dataset(centred, source, needs, rows.epsilon, counts, **facts)
 
 
 def _of_summary(

@@ -56,12 +56,12 @@ def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
     lines = [
         f"{fit.model} model: {Status(int(fit.status))} after {counted(fit.steps, 'step')}",
         ", ".join(counts),
-        f"log-likelihood {float(fit.log_likelihood):.6f}, {counted(fit.n_parameters, 'parameter')}, "
-        f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
+        f"log-likelihood {float(fit.log_likelihood):.6f}, "
+        f"{counted(fit.n_parameters, 'parameter')}, AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
     ]
     if (test := fit.test) is not None:
         lines.append(f"against the unstructured fit: {test}")
-    by_column = {"column": names}
+    by_column: dict[str, Any] = {"column": names}
     for name, values in {"mean": np.asarray(fit.mean), "sd": np.asarray(fit.sd)}.items():
         by_column |= (
             {name: values} if values.ndim == 1 else {f"average {name}": values.mean(axis=0)}
@@ -107,7 +107,7 @@ def _parameter_tables(fit: Any) -> Iterator[str]:
         params = {key: value for key, value in params.items() if key not in ("mean", "cov")}
         if "loadings" in params:
             yield from _factor_tables(params, label)
-        if np.ndim(params.get("coefficients")) == 2:
+        if np.ndim(params.get("coefficients", 0)) == 2:
             yield _matrix(
                 "coefficients",
                 params.pop("coefficients").T,

@@ -47,7 +47,8 @@ def collect(function: Callable[[Any], PyTree], wanted: Callable[..., Any], most:
     transformation the stack has `most` entries, and the first fills the unused ones.
     """
     if most == 1 or not is_staging():
-        results, count = [], 1
+        results: list[PyTree] = []
+        count = 1
         while (index := len(results)) < count:
             results.append(function(index))
             count = most == 1 or min(max(count, int(wanted(index, results[-1], results[0]))), most)

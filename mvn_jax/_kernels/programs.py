@@ -28,7 +28,7 @@ def program(function: Function, to_numpy: bool = True) -> Function:
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
         eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
-        shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
+        shapes: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
         refuse_forked_child()
         results = _jitted(function, structure, shapes, tuple(static.items()), eager)(*leaves)
         return jax.tree.map(np.asarray, results) if eager and to_numpy else results

@@ -47,7 +47,7 @@ def _at_maximum_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
 
     def loss_and_gradient(moving: dict[int, Any]) -> Any:
-        model, data = structure.unflatten((dict(enumerate(leaves)) | moving).values())
+        model, data = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moving).values())
         there = dataclasses.replace(local, gaussian=model.gaussian)
         return jax.value_and_grad(there.loss)(local.here(data), data)
 
@@ -74,11 +74,13 @@ def _solve(local: Local, data: Data, slope: Flat) -> Flat:
     solve = by_iteration
     if len(slope) <= _DENSE_PARAMETERS:
         frozen = constant((local, data))
-        hessian, places = dense_matrix(lambda step: derivatives(*frozen, step)[2], frozen[0])
+        hessian, places = dense_matrix(
+            lambda step: derivatives(frozen[0], frozen[1], step)[2], frozen[0]
+        )
         inverse_root = linalg.invert_lower(linalg.cholesky(-hessian))
 
         def solve(product: Any, right: Flat) -> Flat:
-            return right.at[places].set(inverse_root @ right[places] @ inverse_root)
+            return jnp.asarray(right).at[places].set(inverse_root @ right[places] @ inverse_root)
 
     slope = control.varying_like(slope, (local, data))
     return -lax.custom_linear_solve(times_information, slope, solve, symmetric=True)

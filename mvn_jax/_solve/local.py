@@ -128,8 +128,8 @@ def unflatten(vector: Array, like: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([leaf.size for leaf in leaves])
     pairs = zip(leaves, ends.tolist(), strict=True)
-    return structure.unflatten(
-        vector[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs
+    return jax.tree.unflatten(
+        structure, [vector[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs]
     )
 
 

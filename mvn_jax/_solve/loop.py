@@ -154,8 +154,11 @@ def climb(
             progress=failed, pending=last.pending / 2, halvings=last.halvings + 1
         )
 
-        both = control.cast_like((taken._replace(state=None), halved._replace(state=None)), blank)
-        this = control.choose(accepted, *both)._replace(state=last.state)
+        both: Any = control.cast_like(
+            (taken._replace(state=None), halved._replace(state=None)), blank
+        )
+        this: _Turn = control.choose(accepted, *both)
+        this = this._replace(state=last.state)
         this = this._replace(going=jnp.where(accepted, going, may_halve))
         return control.switch((accepted & going).astype(int), [lambda turn: turn, propose], this)
 
@@ -185,8 +188,8 @@ def climb(
         return jnp.where(hidden, by_slopes <= noise, change < 0)
 
     # The first turn takes a zero step, so that the likelihood is compiled only once.
-    start = progress._replace(params=local.params, memory=None)
-    start = _Turn(start, origin, origin, jnp.int32(0), jnp.int32(-1), origin, state, jnp.bool(True))
+    here = progress._replace(params=local.params, memory=None)
+    start = _Turn(here, origin, origin, jnp.int32(0), jnp.int32(-1), origin, state, jnp.bool(True))
     blank = 2 * (start._replace(state=None),)
     end = control.while_loop(lambda turn: turn.going, turn, start)
     memory = progress.memory and (True, end.state, travelled + end.moved)

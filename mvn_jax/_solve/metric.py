@@ -146,7 +146,7 @@ def _moves(gaussian: Gaussian, at: Flat, data: Data) -> Array:
     """At a generic point nearby, as a product of two parameters is still at zero."""
     random = np.random.default_rng(0)
 
-    def mixture(params: Flat) -> Array:
+    def mixture(params: Flat) -> Scalar:
         mean, covariance = gaussian(params, data)
         if len(mean) > 1:
             mean = data.weights[:, None] * (mean if data.mask is None else data.mask * mean)

@@ -122,15 +122,14 @@ class Optimizer:
     def ours(cls, make: Callable[[], optax.GradientTransformation]) -> "Optimizer":
         return cls(make(), make, is_ours=True)
 
-    @functools.cached_property
-    def init(self) -> Callable[[PyTree], PyTree]:
-        return lambda params: self.transformation.init(params)
+    def init(self, params: PyTree) -> PyTree:
+        return self.transformation.init(params)
 
     def update(self, *args: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
         return optax.with_extra_args_support(self.transformation).update(*args, **extra)
 
 
-def _settings(value: Any, enclosing: tuple[int, ...], foreign: list[Any]) -> Hashable:
+def _settings(value: Any, enclosing: tuple[int, ...], foreign: list[Any]) -> Any:
     """What optax's closures hold, which is quicker to read than to trace."""
     if id(value) in enclosing:
         return enclosing.index(id(value))

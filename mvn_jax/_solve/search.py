@@ -57,13 +57,9 @@ def solve(model: Model, data: Data, params: PyTree, limits: Limits, method: Meth
         if method.optimizer
         else Optimizer.ours(model.optimizer(data))
     )
-    start = begin(params, optimizer, local, method.history_length)
-    start = Solution(
-        start,
-        start.value.dtype.type(-1),
-        start.steps,
-        *(np.zeros(part.shape, bool) for part in (local.free, local.boundary)),
-    )
+    progress = begin(params, optimizer, local, method.history_length)
+    free, boundary = (np.zeros(part.shape, bool) for part in (local.free, local.boundary))
+    start = Solution(progress, progress.value.dtype.type(-1), progress.steps, free, boundary)
 
     def search(solution: Solution, limits: Limits, sharp: bool, local: Local | None) -> Solution:
         return _search(model, data, solution, limits, optimizer, sharp, local)

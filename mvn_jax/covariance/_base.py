@@ -223,7 +223,7 @@ class Cholesky(Structure):
 
     factor: Float[Array, "*batch d d"]
 
-    ranks = (2,)
+    ranks: ClassVar[tuple[int, ...]] = (2,)
     rounding_power = 1
 
     def dense(self) -> Array:

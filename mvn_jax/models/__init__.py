@@ -16,7 +16,8 @@ from mvn_jax.models._factor import Exploratory
 from mvn_jax.models._graphical import Graphical
 from mvn_jax.models._independent import Independent, Isotropic
 from mvn_jax.models._kronecker import Separable
-from mvn_jax.models._means import Free, Known, Linear
+from mvn_jax.models._linear import Linear
+from mvn_jax.models._means import Free, Known
 from mvn_jax.models._patterns import Pattern
 from mvn_jax.models._stationary import AR1, CompoundSymmetry, Toeplitz
 from mvn_jax.models._unstructured import Unstructured
@@ -50,7 +51,7 @@ def isotropic(*, mean: Any = None) -> Model:
 
 
 def compound_symmetry(*, mean: Any = None, heterogeneous: bool = False) -> Model:
-    """One correlation `"rho"` for all pairs; one `"variance"`, or if heterogeneous `"variances"`."""
+    """One correlation `"rho"`, with one `"variance"` or, if heterogeneous, `"variances"`."""
     return _Named(CompoundSymmetry(bool(heterogeneous)), mean)
 
 
@@ -60,7 +61,7 @@ def ar1(*, mean: Any = None, heterogeneous: bool = False) -> Model:
 
 
 def toeplitz(*, mean: Any = None, heterogeneous: bool = False) -> Model:
-    """A correlation `"rho"` for each lag |i - j| from 1 on, with a `"variance"` or `"variances"`."""
+    """A correlation `"rho"` for each lag from 1 on, with a `"variance"` or `"variances"`."""
     return _Named(Toeplitz(bool(heterogeneous)), mean)
 
 

@@ -43,10 +43,20 @@ class Init(NamedTuple):
 
 
 class Bound:
-    """A model as a pytree of arrays. Subclasses also give what `_solve.local.Model` lists."""
+    """A model as a pytree of arrays. It has what `_solve.local.Model` lists, and more."""
 
-    name: str
     marginals: Marginals
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def gaussian(self) -> Callable[[PyTree, Data], tuple[Array, Structure]]:
+        raise NotImplementedError
+
+    def optimizer(self, data: Data) -> Any:
+        raise NotImplementedError
 
     def needs(self) -> Needs:
         raise NotImplementedError
@@ -70,7 +80,7 @@ class Bound:
     def start(self, data: Data, init: PyTree, may_climb: Scalar) -> PyTree:
         raise NotImplementedError
 
-    def other_start(self, first: PyTree, data: Data, noise: Array) -> PyTree:
+    def other_start(self, first: PyTree, data: Data, noise: Callable[[int], Array]) -> PyTree:
         """A seeded point about a standard deviation from the first. `noise(size)` is normal."""
         local = self.local(first, data)
         origin = local.origin()

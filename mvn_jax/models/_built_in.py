@@ -31,7 +31,7 @@ from mvn_jax.models._base import (
     rounding_at,
     saturated,
 )
-from mvn_jax.models._means import Free, Mean, Regression
+from mvn_jax.models._means import Mean
 
 
 class Step(NamedTuple):
@@ -62,12 +62,19 @@ class Frame(NamedTuple):
 class Family:
     """Covariances of one structure. It holds no arrays, so that it can be compared and hashed."""
 
-    name: ClassVar[str]
     wide: ClassVar[int | None] = MOST_DENSE_COLUMNS  # see `Needs`
     is_dense: ClassVar[bool] = True
     is_exact: ClassVar[bool] = False  # its frame has the very information that it states
     is_saturated: ClassVar[bool] = False  # it holds every covariance, as a Cholesky factor
-    has_free_variances: ClassVar[bool] = True  # so that one constant column means no maximum
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def has_free_variances(self) -> bool:
+        """If so, one constant column means that there is no maximum."""
+        return True
 
     def matched(self, d: int, columns: Names) -> "Family":
         """Checked against the columns of the data, and in their order."""
@@ -140,10 +147,10 @@ class Family:
 class BuiltIn(Bound):
     mean: Mean
     family: Family = static()
-    marginals: Marginals = None  # type: ignore[assignment]
+    marginals: Any = None  # until it is `adapted`
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return self.family.name
 
     @property
@@ -177,7 +184,7 @@ class BuiltIn(Bound):
     def pilot(self, data: Data) -> Pilot:
         """The correlations take gaps as zeros, which makes them too weak, but a valid start."""
         spread, share = self.marginals.spread, self.marginals.share
-        if not isinstance(self.mean, Free):
+        if not self.mean.has_closed_form:
             data = _residuals(Partial(self.mean.of), self.mean.start(data, self.marginals), data)
             offset, spread, _ = column_moments(data)
             spread = namespace(spread).hypot(spread, offset)
@@ -228,11 +235,8 @@ class BuiltIn(Bound):
         covariance = covariance_of(params.covariance)
         root: Any = Partial(_root, covariance_of, Partial(family.root), marginals.share)
         squared = (data.mask is not None and family.is_dense) or covariance.rounding_power == 2
-        in_matrix = Partial(
-            _squared if squared else _not_squared,
-            covariance_of,
-            self.mean.magnitude(),
-            marginals.finest,
+        in_matrix: Any = Partial(
+            _ROUNDING[squared], covariance_of, self.mean.magnitude(), marginals.finest
         )
         if frame.radius < np.inf:  # the frame is fixed, and so is what goes with it
             noise, singularity = in_matrix(params)
@@ -275,14 +279,9 @@ class BuiltIn(Bound):
         return min(every, super().most_identified())
 
     def separation(self, params: Step, data: Data) -> tuple[Scalar, Scalar] | None:
-        has_closed_form = (
-            self.family.is_saturated and data.is_reduced and isinstance(self.mean, Free)
-        )
-        return (
-            separation(params.mean, params.covariance, data.values[0], data.values[1:].T)
-            if has_closed_form
-            else None
-        )
+        if not (self.family.is_saturated and data.is_reduced and self.mean.has_closed_form):
+            return None
+        return separation(params.mean, params.covariance, data.values[0], data.values[1:].T)
 
     def axis_labels(self, columns: Names) -> Callable[[str, int, int], Any]:
         pattern = getattr(self.family, "pattern", None)
@@ -301,7 +300,7 @@ class BuiltIn(Bound):
         return label
 
     def follows_dtype(self) -> bool:
-        return self.family.is_saturated and not isinstance(self.mean, Regression)
+        return self.family.is_saturated and self.mean.follows_dtype
 
     def is_degenerate(self, params: Step) -> Scalar:
         return self.family.is_degenerate(params.covariance)
@@ -337,17 +336,15 @@ def _root(covariance_of: Any, root_of: Any, share: Vector, params: PyTree) -> An
     return root_of(covariance_of(params), share)
 
 
-def _squared(
-    covariance_of: Any, magnitude: Any, finest: Vector, params: Step, squared: bool = True
+def _rounding(
+    squared: bool, covariance_of: Any, magnitude: Any, finest: Vector, params: Step
 ) -> Rounding:
-    eps = rounding.epsilon(params.mean.dtype)
-    return rounding_at(
-        covariance_of(params.covariance), magnitude(params.mean), finest, squared, eps
-    )
+    covariance, eps = covariance_of(params.covariance), rounding.epsilon(params.mean.dtype)
+    return rounding_at(covariance, magnitude(params.mean), finest, squared, eps)
 
 
-def _not_squared(*arguments: Any) -> Rounding:
-    return _squared(*arguments, squared=False)
+# Made once, as a compiled program knows a function by its identity.
+_ROUNDING = {squared: functools.partial(_rounding, squared) for squared in (False, True)}
 
 
 @in_place

@@ -1,4 +1,4 @@
-"""Confirmatory factor analysis: S = A T T^T A^T + diag(s^2), where a pattern says which of A is free.
+"""Confirmatory factor analysis: S = A T T^T A^T + diag(s^2), with a pattern of zeros in A.
 
 Like the unique variances, the factors' covariance T T^T is a square. So it stays a covariance, and
 can come to rest at a singular one.
@@ -36,7 +36,7 @@ class Confirmatory(Factored):
     pattern: Pattern
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return f"confirmatory {self.pattern.shape[1]}-factor"
 
     def matched(self, d: int, columns: Names) -> Family:

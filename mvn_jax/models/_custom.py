@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._arrays.wording import entry_names
-from mvn_jax._data.marginals import Marginals, with_sums
+from mvn_jax._data.marginals import with_sums
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
 from mvn_jax._kernels import control, rounding
 from mvn_jax._kernels.modes import constant, is_traced, namespace
@@ -89,8 +89,8 @@ class Build:
     d: int = static()
 
     def __call__(self, params: Flat) -> tuple[Array, Structure]:
-        results = self.snapshot(self.constants, unflatten(params, self.snapshot.params))
-        return _shaped(*results, self.d, params.dtype)
+        mean, cov = self.snapshot(self.constants, unflatten(params, self.snapshot.params))
+        return _shaped(mean, cov, self.d, params.dtype)
 
     def shapes(self, d: int) -> tuple[Any, Structure]:
         leaves, structure = jax.tree.flatten(self.snapshot.results)
@@ -109,8 +109,8 @@ class Guide(NamedTuple):
 class Custom(Bound):
     build: Build
     first: Flat
-    marginals: Marginals = None  # type: ignore[assignment]
-    guide: Guide | None = None
+    marginals: Any = None  # these two until it is `adapted`
+    guide: Any = None
 
     name = Model.name
 
@@ -123,11 +123,8 @@ class Custom(Bound):
             mean, covariance = self.build.shapes(d)
             return mean.ndim > 1 or bool(covariance.batch_shape)
 
-        is_dense = (
-            np.ndim(self.build.snapshot.results[1]) > 1
-            if not hasattr(self.build.snapshot.results[1], "log_det")
-            else False
-        )
+        cov = self.build.snapshot.results[1]
+        is_dense = not hasattr(cov, "log_det") and np.ndim(cov) > 1
         return Needs(own_rows, MOST_DENSE_COLUMNS, is_dense, padded=operator.not_)
 
     def adapted(self, dataset: Any) -> Self:
@@ -135,8 +132,9 @@ class Custom(Bound):
         found = (*covariance.batch_shape, covariance.width, covariance.width)
         if mean.shape not in [(d,), (n, d)] or found not in [(d, d), (n, d, d)]:
             raise ValueError(
-                f"the data need a mean of shape ({d},) or ({n or 'n'}, {d}) and a covariance of shape "
-                f"({d}, {d}) or ({n or 'n'}, {d}, {d}), but the model gives {mean.shape} and {found}"
+                f"the data need a mean of shape ({d},) or ({n or 'n'}, {d}) and a covariance "
+                f"of shape ({d}, {d}) or ({n or 'n'}, {d}, {d}), but the model gives "
+                f"{mean.shape} and {found}"
             )
         held = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), covariance)
         build = dataclasses.replace(self.build, d=d)
@@ -243,7 +241,9 @@ def _shaped(mean: Any, cov: Any, d: int, dtype: Any) -> tuple[Array, Structure]:
 
 @functools.lru_cache(64)
 def _shapes(structure: Any, leaves: Any, d: int, dtype: Any) -> tuple[Any, Structure]:
-    return jax.eval_shape(lambda pair: _shaped(*pair, d, dtype), structure.unflatten(leaves))
+    return jax.eval_shape(
+        lambda pair: _shaped(pair[0], pair[1], d, dtype), structure.unflatten(leaves)
+    )
 
 
 def _gaussian(
@@ -252,9 +252,13 @@ def _gaussian(
     mean, covariance = build(params)
     mean = jnp.where(guide.holds_mean, 0, mean - anchor)
     covariance = control.choose(jnp.asarray(guide.holds_covariance), guide.covariance, covariance)
-    if covariance.batch_shape:
-        covariance = covariance.map_batch(lambda a, rank: data.in_order(a) if a.ndim > rank else a)
-    return data.in_order(mean) if mean.ndim == 2 else mean[None], covariance
+    return data.in_order(mean) if mean.ndim == 2 else mean[None], _in_order(covariance, data)
+
+
+def _in_order(covariance: Structure, data: Data) -> Structure:
+    if not covariance.batch_shape:
+        return covariance
+    return covariance.map_batch(lambda a, rank: data.in_order(a) if a.ndim > rank else a)
 
 
 @program
@@ -272,15 +276,10 @@ class _Look(NamedTuple):
 @program
 def _look(build: Build, params: Flat, data: Data, finest: Vector) -> _Look:
     mean, covariance = constant(build(params))
-    seen = covariance
-    if covariance.batch_shape:
-        seen = covariance.map_batch(lambda a, rank: data.in_order(a) if a.ndim > rank else a)
+    seen = _in_order(covariance, data)
     if mean.ndim == 2:
-        mean = jnp.where(
-            data.weights[:, None] * (True if data.mask is None else data.mask) != 0,
-            data.in_order(mean),
-            jnp.nan,
-        )
+        counts = (data.weights != 0)[:, None] & (True if data.mask is None else data.mask)
+        mean = jnp.where(counts, data.in_order(mean), jnp.nan)
     mean = mean.reshape(-1, build.d)
     spread = jnp.sqrt(seen.diagonal().reshape(-1, build.d).mean(axis=0))
     magnitude, eps = 0.4 * jnp.nanmax(jnp.abs(mean), axis=0), rounding.epsilon(params.dtype)

@@ -53,7 +53,7 @@ class Exploratory(Factored):
     k: int
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return f"{self.k}-factor"
 
     def matched(self, d: int, columns: Names) -> Family:
@@ -92,9 +92,8 @@ class Exploratory(Factored):
         xp, (d, columns), k = namespace(params), params[0].shape, self.k
         covariance = LowRank(params[0][:, :k], params[1] ** 2)
         spread, axes, strengths = covariance.principal_axes()
-        turn = axes.T @ (covariance.factor / spread[:, None])
-        turn = linalg.thin_svd(turn)
-        turn = turn[0] @ turn[2]  # from the factors to their principal axes
+        left, _, right = linalg.thin_svd(axes.T @ (covariance.factor / spread[:, None]))
+        turn = left @ right  # from the factors to their principal axes
         reliabilities = strengths**2 / (1 + strengths**2)
 
         # A reflection that takes the first k coordinates, turned by `facing`, to those axes.
@@ -183,7 +182,7 @@ def _principal_axes(pilot: Pilot, shares: Vector, count: int) -> tuple[Array, Ar
     if d <= max(_CHEAP_COLUMNS, 4 * count):
         values, axes = linalg.eigh(times(np.eye(d, dtype=shares.dtype)))
     else:
-        basis = linalg.probes(d, count + _SPARE_AXES).astype(shares.dtype)
+        basis: Array = linalg.probes(d, count + _SPARE_AXES).astype(shares.dtype)
         for _ in range(_SWEEPS):
             basis = linalg.thin_svd(times(basis))[0]
         values, turn = linalg.eigh(basis.T @ times(basis))

@@ -30,7 +30,8 @@ class Separable(Family):
     def matched(self, d: int, columns: Names) -> Family:
         if d != self.p * self.q:
             raise ValueError(
-                f"kronecker({self.p}, {self.q}) needs {self.p * self.q} columns, but the data have {d}"
+                f"kronecker({self.p}, {self.q}) needs {self.p * self.q} columns, "
+                f"but the data have {d}"
             )
         return self
 

@@ -1,4 +1,4 @@
-"""The mean of a built-in model: free, known, or linear in covariates.
+"""The mean of a built-in model: free, or known.
 
 The data are centred on their `anchor`, and so are the means that they are compared with.
 """
@@ -13,18 +13,15 @@ from jaxtyping import Float
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
-from mvn_jax._data.marginals import Marginals, cross, unpadded
+from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs, always, never
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, is_traced, namespace
-from mvn_jax._kernels.programs import in_place, numpy_or_program
+from mvn_jax._kernels import linalg
+from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._kernels.programs import in_place
 from mvn_jax._likelihood import Data
 from mvn_jax._solve.local import fixed
-from mvn_jax._solve.metric import RADIUS
 from mvn_jax._types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure
-
-_MOST_PASSES = 4  # of orthonormalizing a design; each gains a factor of about eps^-1/2
 
 
 class Mean:
@@ -32,6 +29,8 @@ class Mean:
 
     radius: ClassVar[float] = np.inf
     is_same_for_all_columns: ClassVar[bool] = True  # its design; then least squares is its maximum
+    follows_dtype: ClassVar[bool] = True  # see `Bound`
+    has_closed_form: ClassVar[bool] = False  # the mean of the rows, whatever the covariance
 
     def needs(self) -> Needs:
         return Needs()
@@ -89,6 +88,8 @@ class Mean:
 
 @pytree
 class Free(Mean):
+    has_closed_form = True
+
     def start_at(self, mean: Array, data: Data, marginals: Marginals) -> Array:
         return mean if mean.ndim == 1 else marginals.offset
 
@@ -119,7 +120,8 @@ class Known(Mean):
         n, d = dataset.shape
         if self.values.shape not in [(), (d,), (n, d)]:
             raise ValueError(
-                f"the known mean must have shape ({d},) or ({n or 'n'}, {d}), not {self.values.shape}"
+                f"the known mean must have shape ({d},) or ({n or 'n'}, {d}), "
+                f"not {self.values.shape}"
             )
         labels.check_same_rows(data=dataset.index, mean=self.index and self.index.labels)
         values = labels.in_order(self.values, self.columns, dataset.columns, "the known mean")
@@ -140,7 +142,7 @@ class Known(Mean):
         return np.zeros((1, data.values.shape[1]), data.values.dtype)
 
     def move(self, covariance: Structure, data: Data) -> Callable[..., Array]:
-        return Partial(_along, np.zeros((0, 0), data.values.dtype))
+        return Partial(along, np.zeros((0, 0), data.values.dtype))
 
     @staticmethod
     def explained(step: Array) -> Array:
@@ -156,173 +158,6 @@ class Known(Mean):
         return {}, fixed(self.values), None
 
 
-@pytree
-class Regression(Mean):
-    """One design (n, p) for all columns. The search uses orthonormal combinations of its columns."""
-
-    design: Array | None  # None if the covariates are columns of the data
-    intercept: bool = static()
-    names: Names = static()
-    index: Any = static()
-    centre: Array | None = None  # the covariates' averages
-    root: Array | None = (
-        None  # of their second moments, about those averages if there is an intercept
-    )
-    finest: Array | None = None
-
-    def needs(self) -> Needs:
-        return Needs(covariates=self.names if self.design is None else None, design=self.design)
-
-    def adapted(self, dataset: Any) -> Self:
-        labels.check_same_rows(data=dataset.index, design=self.index and self.index.labels)
-        centre, root = constant(_orthonormalized(constant(dataset.data), centred=self.intercept))
-        magnitude = rounding.magnitudes(centre, linalg.row_norms(root))
-        finest = rounding.resolution(dataset.design_epsilon) * magnitude
-        return dataclasses.replace(self, index=None, centre=centre, root=root, finest=finest)
-
-    def prepared(self, data: Data, anchor: Vector) -> Data:
-        data = _with_basis(data, self.centre, self._basis(), intercept=self.intercept)
-        return data if self.intercept else shifted(data, -anchor)
-
-    def is_collinear(self) -> Scalar:
-        return ~(rounding.amplification(self.root, self.finest) < 1) | (self.finest == 0).any()
-
-    def labels(self) -> Names:
-        return ("intercept",) * self.intercept + (self.names or tuple(range(self.root.shape[-1])))
-
-    def size(self, d: int) -> int:
-        return (len(self.root) + self.intercept) * (d if self.is_same_for_all_columns else 1)
-
-    def start(self, data: Data, marginals: Marginals) -> Array:
-        return _least_squares(data)
-
-    @staticmethod
-    def of(coefficients: Array, data: Data) -> Array:
-        return data.design @ coefficients
-
-    def magnitude(self) -> Callable[[Array], Vector]:
-        sizes = linalg.row_norms(self.root) @ abs(self._basis())
-        return Partial(
-            _weighted_size, namespace(sizes).pad(sizes, (int(self.intercept), 0), "edge")
-        )
-
-    def residual_root(self, data: Data) -> tuple[Array, int]:
-        count, xp = data.design.shape[1], namespace(data)
-        joint = linalg.triangular_root(xp.concatenate([data.design, data.values], axis=1))
-        return joint[count:, count:], count
-
-    def estimates(self, coefficients: Array, anchor: Vector) -> Any:
-        xp, slopes = namespace(self, coefficients), self._basis() @ coefficients[self.intercept :]
-        average = anchor + coefficients[0] if self.intercept else self.centre @ slopes
-        named = slopes
-        if self.intercept:
-            named = xp.concatenate([(average - self.centre @ slopes)[None], slopes])
-        if self.design is None:
-            return {"coefficients": named}, fixed(average), slopes
-        return (
-            {"coefficients": named},
-            Partial(_fitted, self.design, self.centre, average, slopes),
-            None,
-        )
-
-    def _basis(self) -> Array:
-        return linalg.invert_lower(self.root).T
-
-
-@pytree
-class CellRegression(Regression):
-    """A design (n, d, p) with a row for each cell, and coefficients (p,) that all cells share."""
-
-    radius = RADIUS
-    is_same_for_all_columns = False
-
-    def needs(self) -> Needs:
-        return Needs(own_rows=always)
-
-    def adapted(self, dataset: Any) -> Self:
-        if self.design.shape[:2] != dataset.shape:
-            raise ValueError(
-                f"data of shape {dataset.shape} need a design of shape ({dataset.shape[0]}, p) or "
-                f"{(*dataset.shape, 'p')}, not {self.design.shape}".replace("'", "")
-            )
-        data = constant(self._with_design(dataset.data))
-        if not is_traced(data) and not (finite := _is_finite(data.design)).all():
-            raise _missing_covariate(self.design, data, finite)
-        _, root = _orthonormalized(data, centred=False)
-        finest = rounding.resolution(np.finfo(self.design.dtype).eps) * linalg.row_norms(root)
-        return dataclasses.replace(self, root=root, finest=finest)
-
-    def prepared(self, data: Data, anchor: Vector) -> Data:
-        data = _with_basis(self._with_design(data), None, self._basis(), intercept=False)
-        return shifted(data, -anchor)
-
-    def move(self, covariance: Structure, data: Data) -> Callable[..., Array]:
-        information = _cell_information(covariance, data)
-        return Partial(_along, linalg.invert_lower(linalg.cholesky(information)).T)
-
-    explained = staticmethod(Known.explained)
-
-    def magnitude(self) -> Callable[[Array], Vector]:
-        return Partial(_weighted_size, linalg.row_norms(self.root) @ abs(self._basis()))
-
-    def estimates(self, coefficients: Array, anchor: Vector) -> Any:
-        named = self._basis() @ coefficients
-        return {"coefficients": named}, Partial(_fitted_cells, self.design, named), None
-
-    def _with_design(self, data: Data) -> Data:
-        return _observed_design(data, self.design)
-
-
-class Linear:
-    """A mean that is linear in covariates, for the `mean=` of any built-in model.
-
-    `design` is one of:
-
-    - an array or a frame (n, p): each column of the data gets its own coefficients, (p, d) in all;
-    - a list of names: the same, with those columns of the data as the covariates;
-    - an array (n, d, p), with covariates for each cell: all share the coefficients (p,).
-
-    With `intercept`, a covariate of ones comes first. The design of unobserved cells may be NaN.
-
-    >>> import mvn_jax as mvn
-    >>> model = mvn.models.diagonal(mean=Linear([[0], [0], [1], [1]], intercept=True))
-    >>> mvn.fit([1, 3, 6, 8], model).params["coefficients"].round(9).tolist()
-    [[2.0], [5.0]]
-    """
-
-    def __init__(self, design: Any, intercept: bool = False) -> None:
-        self.design, self.intercept = (
-            [design] if isinstance(design, str) else design,
-            bool(intercept),
-        )
-        self.bound()  # so that a bad design is refused where it is given
-
-    def __repr__(self) -> str:
-        shown = self.design if _are_names(self.design) else f"<design {np.shape(self.design)}>"
-        return f"Linear({shown}, intercept={self.intercept})"
-
-    def bound(self) -> Regression:
-        """With the design as it is now."""
-        if _are_names(self.design):
-            return Regression(None, self.intercept, tuple(self.design), None)
-        values, index, names, *_ = as_numbers(self.design, "the design")
-        xp, values = namespace(values), values[:, None] if values.ndim == 1 else values
-        if values.ndim not in (2, 3) or not values.shape[-1]:
-            raise ValueError(f"the design must have shape (n, p) or (n, d, p), not {values.shape}")
-        values = values if values.dtype.kind == "f" else values.astype(float)
-        if values.ndim == 2:
-            return Regression(values, self.intercept, names, labels.Index(index))
-        if self.intercept:
-            values = xp.concatenate([xp.ones_like(values[..., :1]), values], axis=-1)
-        names = ("intercept", *range(values.shape[-1] - 1)) if self.intercept else None
-        return CellRegression(values, False, names, None)
-
-
-def _are_names(design: Any) -> bool:
-    is_list = isinstance(design, list | tuple) or type(design).__name__ == "Index"
-    return is_list and len(design) > 0 and all(isinstance(name, str) for name in design)
-
-
 @in_place
 def shifted(data: Data, mean: Float[Array, "*m d"]) -> Data:
     values = (data.values - data.ones * mean).astype(data.values.dtype)
@@ -331,111 +166,9 @@ def shifted(data: Data, mean: Float[Array, "*m d"]) -> Data:
     return dataclasses.replace(data, values=values)
 
 
-@numpy_or_program
-def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array, Array]:
-    """The design's averages, and the triangular root of its second moments.
-
-    Those moments would lose half the digits, so they are taken again of the whitened design.
-    """
-    data = unpadded(data)
-    xp, design, shares = namespace(data), data.design, (data.weights / data.n)[:, None]
-    size, centre = design.shape[-1], None
-    if design.ndim == 3:
-        shares = shares[..., None]
-    else:
-        centre = cross(shares * data.ones, design)[0]
-        design = design - data.ones * centre if centred else design
-    identity = np.eye(size, dtype=design.dtype)
-    ridge = 8 * size * rounding.epsilon(design.dtype) * identity  # so that there is a factor
-
-    def refine(state: Any) -> Any:
-        root, _, passes = state
-        whitened = design @ linalg.invert_lower(root).T
-        moments = cross(whitened * shares, whitened)
-        spread = xp.sqrt(xp.where(linalg.diagonal(moments) > 0, linalg.diagonal(moments), 1))
-        factor = linalg.cholesky(moments / xp.outer(spread, spread) + ridge)
-        accurate = linalg.diagonal(factor).min() > 1 / rounding.one_pass_limit(design.dtype)
-        return root @ (spread[:, None] * factor), accurate, passes + 1
-
-    start = (identity, np.False_, np.int32(0))
-    root, *_ = control.repeat(lambda state: ~state[1] & (state[2] < _MOST_PASSES), refine, start)
-    unseen = ~(design != 0).any(axis=tuple(range(design.ndim - 1)))
-    return centre, xp.where(unseen[:, None], 0, root)
-
-
-@in_place
-def _with_basis(data: Data, centre: Array | None, basis: Array, *, intercept: bool) -> Data:
-    xp, design = namespace(data, basis), data.design
-    if not intercept:
-        return dataclasses.replace(data, design=(design @ basis).astype(data.values.dtype))
-    columns = [data.ones + 0 * design[:, :1], (design - data.ones * centre) @ basis]
-    return dataclasses.replace(
-        data, design=xp.concatenate(columns, axis=1).astype(data.values.dtype)
-    )
-
-
-@in_place
-def _observed_design(data: Data, design: Array) -> Data:
-    design, counts = data.in_order(design), (data.weights != 0)[:, None]
-    counts = counts if data.mask is None else counts & data.mask
-    xp = namespace(data, design)
-    # A row of weight zero keeps what it can, as the derivative in its weight depends on that.
-    kept = counts[..., None] | (
-        xp.isfinite(design) if data.mask is None else xp.isfinite(design) & data.mask[..., None]
-    )
-    return dataclasses.replace(data, design=xp.where(kept, design, 0).astype(data.values.dtype))
-
-
-@numpy_or_program
-def _is_finite(design: Array) -> Array:
-    return namespace(design).isfinite(design).all()
-
-
-def _missing_covariate(design: Array, data: Data, finite: Any) -> ValueError:
-    row, column, covariate = np.argwhere(~np.isfinite(np.asarray(data.design)))[0]
-    row = np.asarray(data.in_order(np.arange(len(design))))[row]
-    return ValueError(
-        f"covariate {covariate} of the design is not finite at row index {row}, column {column}, "
-        "where the data have a value. Only the design of unobserved cells may be NaN"
-    )
-
-
-@numpy_or_program
-def _least_squares(data: Data) -> Array:
-    data = unpadded(data)
-    weighted = data.values * (data.weights / data.n)[:, None]
-    if data.design.ndim == 2:
-        return cross(data.design, weighted)
-    return cross(data.design, weighted[..., None])[:, 0]
-
-
-@numpy_or_program
-def _cell_information(covariance: Structure, data: Data) -> Array:
-    """The sum of X^T S^-1 X over the rows, with zeros in the design of their gaps."""
-    data = unpadded(data)
-    weighted = data.design * (data.weights / data.n)[:, None, None]
-    return cross(weighted, covariance.solve(data.design.mT).mT)
-
-
 def _along_root(coefficients: Array, step: Array, root: Callable[[Array], Array]) -> Array:
     return coefficients + root(step)
 
 
-def _along(basis: Array, coefficients: Array, step: Array, root: Any) -> Array:
+def along(basis: Array, coefficients: Array, step: Array, root: Any) -> Array:
     return coefficients + basis @ step
-
-
-def _weighted_size(sizes: Array, coefficients: Array) -> Array:
-    return sizes @ abs(coefficients)
-
-
-def _fitted(design: Array, centre: Array, average: Array, slopes: Array) -> Array:
-    return average[..., None, :] + (_zeroed(design) - centre[..., None, :]) @ slopes
-
-
-def _fitted_cells(design: Array, coefficients: Array) -> Array:
-    return (_zeroed(design) @ coefficients[..., None, :, None])[..., 0]
-
-
-def _zeroed(design: Array) -> Array:
-    return namespace(design).where(namespace(design).isfinite(design), design, 0)

@@ -31,11 +31,11 @@ class Stationary(Family):
     is_dense = False
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return "heterogeneous " * self.heterogeneous + self.title
 
     @property
-    def has_free_variances(self) -> bool:  # type: ignore[override]
+    def has_free_variances(self) -> bool:
         return self.heterogeneous
 
     @staticmethod
@@ -75,13 +75,19 @@ class Stationary(Family):
 @dataclasses.dataclass(frozen=True)
 class CompoundSymmetry(Stationary):
     title = "compound symmetry"
-    structure = staticmethod(Equicorrelated)  # type: ignore[assignment]
+
+    @staticmethod
+    def structure(spread: Vector, rho: Array) -> Structure:
+        return Equicorrelated(spread, rho)
 
 
 @dataclasses.dataclass(frozen=True)
 class AR1(Stationary):
     title = "AR(1)"
-    structure = staticmethod(Autoregressive)  # type: ignore[assignment]
+
+    @staticmethod
+    def structure(spread: Vector, rho: Array) -> Structure:
+        return Autoregressive(spread, rho)
 
 
 @dataclasses.dataclass(frozen=True)
