@@ -6,6 +6,7 @@ import pkgutil
 import re
 import shlex
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +20,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))  # a page turns it on
     monkeypatch.chdir(tmp_path)
     rows = factor_rows(300, np.repeat(np.eye(2), 3, axis=0), 0.3)
     pd.DataFrame(rows, columns=list("abcdef")).assign(count=np.arange(300) % 3).to_csv("rows.csv")
