@@ -2,7 +2,9 @@
 
 import os
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave GPU memory to the peers
+# JAX never gives back what it has taken of a card, so it may take only half, and only as needed.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
 
 from typing import Any
 
@@ -16,11 +18,16 @@ from benchmarks.harness import HEADER, best_seconds, milliseconds, print_header,
 from benchmarks.peers import bind
 
 TOLERANCE = {"float32": 2e-3, "float64": 1e-9}  # loose enough to admit the peers' plain sums
+MOST_VALUES = (
+    2**28
+)  # to compile for, if the races have fewer: a GPU's compiler tries its kernels out
 
 
-def problem(n: int, d: int, dtype: str) -> tuple[jax.Array, jax.Array, jax.Array]:
+def problem(
+    n: int, d: int, dtype: str, condition: float = 10.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Rows, and a mean and a Cholesky factor away from their maximum."""
-    factor = jnp.asarray(data.scale_tril(d, 10.0), dtype)
+    factor = jnp.asarray(data.scale_tril(d, condition), dtype)
     draw = jax.jit(
         lambda factor: 1 + jax.random.normal(jax.random.key(0), (n, d), dtype) @ factor.T
     )
@@ -36,6 +43,17 @@ def moments_of(estimate: Any, rows: Any) -> Any:
     return result.mean, result.cov
 
 
+def raced(
+    ours: harness.Call, theirs: dict[str, harness.Call], tolerance: float, budget: float
+) -> list[str]:
+    """The cells of a race. If no peer works and agrees, they hold our own time."""
+    cells = None
+    with peers.tolerated("every peer"):
+        cells = race(ours, peers.working(theirs), tolerance, budget).cells()
+    peers.release()
+    return cells or [milliseconds(best_seconds(ours, budget)), "none", "", ""]
+
+
 def races(arguments: Any, budget: float) -> dict[str, Any]:
     """Each entry sets up and runs one race, so that only one holds memory at a time."""
     rows = arguments[0]
@@ -43,8 +61,8 @@ def races(arguments: Any, budget: float) -> dict[str, Any]:
     gradient = jax.jit(peers.differentiated(log_likelihood))
     logpdf = jax.jit(lambda x, mean, factor: mvn.logpdf(x, mean, scale_tril=factor))
 
-    def against(ours: harness.Call, theirs: dict[str, harness.Call]) -> harness.Race:
-        return race(ours, theirs, tolerance, budget)
+    def against(ours: harness.Call, theirs: dict[str, harness.Call]) -> list[str]:
+        return raced(ours, theirs, tolerance, budget)
 
     def estimate(function: Any, rows: Any) -> Any:
         return lambda: against(bind(moments_of, function, rows), peers.closed_form(rows))
@@ -66,6 +84,8 @@ def main(argv: list[str] | None = None) -> None:
         "--values", type=float, default=2**30 if peers.ON_GPU else 2**24, help="n times d"
     )
     parser.add_argument("--widths", type=int, nargs="+", default=[2, 4, 16, 64, 256, 1024])
+    parser.add_argument("--condition", type=float, default=10.0, help="of the covariance")
+    parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCE), choices=TOLERANCE)
     parser.add_argument("--only", default="", help="only the calls whose name holds this")
     options = parser.parse_args(argv)
     values, widths, budget = (
@@ -75,15 +95,15 @@ def main(argv: list[str] | None = None) -> None:
 
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         print_header(f"{values:,} values", "call", "dtype", "d", *HEADER, "one read, ms")
-        for dtype in ["float32"] if options.smoke else TOLERANCE:
+        for dtype in ["float32"] if options.smoke else options.dtypes:
             for d in widths:
-                arguments = problem(values // d, d, dtype)
+                arguments = problem(values // d, d, dtype, options.condition)
                 read = bind(jax.jit(jnp.sum), arguments[0])
                 harness.timed(read)
                 one_read = milliseconds(best_seconds(read, budget))
                 for name, run in races(arguments, budget).items():
                     if options.only in name:
-                        print_row([name, dtype, d, *run().cells(), one_read])
+                        print_row([name, dtype, d, *run(), one_read])
         if options.only:
             return
 
@@ -97,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
         for d in widths:
             shapes = [
                 jax.ShapeDtypeStruct(shape, "float64")
-                for shape in [(16 * values // d, d), (d,), (d, d)]
+                for shape in [(max(values, min(16 * values, MOST_VALUES)) // d, d), (d,), (d, d)]
             ]
             programs = [
                 jax.jit(peers.differentiated(log_likelihood)).lower(*shapes),

@@ -1,7 +1,9 @@
 """The same three computations in other libraries, each at its best: jitted, and unvalidated."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +15,42 @@ from benchmarks.harness import Call, optional
 
 Density = Callable[[Any, Any, Any], Any]  # (rows, mean, matrix) to one value per row
 ON_GPU = jax.default_backend() == "gpu"
-_installed = functools.cache(optional)
+
+
+@contextlib.contextmanager
+def tolerated(name: str) -> Iterator[None]:
+    """A peer may lack a build for the card, or run out of its memory. The others still race."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())[:120]
+        print(f"({name} is left out: {type(error).__name__}: {cause})", file=sys.stderr)
+
+
+def working(peers: dict[str, Call]) -> dict[str, Call]:
+    """Those that get through one call."""
+    kept = {}
+    for name, call in peers.items():
+        with tolerated(name):
+            jax.block_until_ready(call())
+            kept[name] = call
+        release()
+    return kept
+
+
+def release() -> None:
+    """Hand back the memory on the card that the peers keep for later."""
+    with tolerated("a peer's memory"):
+        if ON_GPU and (torch := sys.modules.get("torch")):
+            torch.cuda.empty_cache()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+@functools.cache
+def installed(module: str) -> Any:
+    with tolerated(module):
+        return optional(module)
 
 
 def jax_densities(kind: str) -> dict[str, Density]:
@@ -28,7 +65,7 @@ def jax_densities(kind: str) -> dict[str, Density]:
             x, mean, to_cov[kind](m)
         )
     }
-    if numpyro := _installed("numpyro.distributions"):
+    if numpyro := installed("numpyro.distributions"):
         peers["NumPyro"] = lambda x, mean, m: numpyro.MultivariateNormal(
             mean, validate_args=False, **{_KEYWORDS[kind]: m}
         ).log_prob(x)
@@ -46,8 +83,9 @@ def logpdf(kind: str, *arguments: Any) -> dict[str, Call]:
     peers = {
         name: bind(jax.jit(density), *arguments) for name, density in jax_densities(kind).items()
     }
-    if torch := _installed("torch"):
-        peers["torch"] = bind(_torch_density(torch, kind), *_tensors(torch, arguments))
+    if torch := installed("torch"):
+        with tolerated("torch"):
+            peers["torch"] = bind(_torch_density(torch, kind), *_tensors(torch, arguments))
     rows, mean, matrix = arguments
     if not ON_GPU and matrix.ndim == 2:
         x, mean, matrix = np.asarray(rows), np.asarray(mean), np.asarray(matrix)
@@ -68,19 +106,28 @@ def value_and_gradient(
         name: bind(jax.jit(differentiated(summed(density), argnums)), *arguments)
         for name, density in jax_densities(kind).items()
     }
-    if torch := _installed("torch"):
-        tensors = _tensors(torch, arguments)
-        leaves = [tensors[index].requires_grad_() for index in argnums]
-
-        def backward() -> Any:
-            value = _torch_density(torch, kind)(*tensors).sum()
-            gradients = list(torch.autograd.grad(value, leaves))
-            if 2 in argnums:
-                gradients[-1] = gradients[-1].tril()
-            return _finished(torch, (value, gradients))
-
-        peers["torch"] = backward
+    if torch := installed("torch"):
+        with tolerated("torch"):
+            peers["torch"] = torch_gradient(_torch_density(torch, kind), arguments, argnums)
     return peers
+
+
+def torch_gradient(
+    density: Density, arguments: Any, argnums: tuple[int, ...], tril: bool = True
+) -> Call:
+    """As `differentiated`, of the sum of a density in torch."""
+    torch = installed("torch")
+    tensors = _tensors(torch, arguments)
+    leaves = [tensors[index].requires_grad_() for index in argnums]
+
+    def backward() -> Any:
+        value = density(*tensors).sum()
+        gradients = list(torch.autograd.grad(value, leaves))
+        if tril and 2 in argnums:
+            gradients[-1] = gradients[-1].tril()
+        return _finished(torch, (value, gradients))
+
+    return backward
 
 
 def closed_form(rows: Any) -> dict[str, Call]:
@@ -92,21 +139,23 @@ def closed_form(rows: Any) -> dict[str, Call]:
     peers: dict[str, Call] = {}
     if isinstance(rows, jax.Array):
         peers["jax.numpy"] = bind(jax.jit(functools.partial(moments, jnp)), rows)
-    if torch := _installed("torch"):
-        (tensor,) = _tensors(torch, [rows])
-        peers["torch"] = lambda: _finished(
-            torch, (tensor.mean(0), torch.cov(tensor.T, correction=0))
-        )
+    if torch := installed("torch"):
+        with tolerated("torch"):
+            (tensor,) = _tensors(torch, [rows])
+            peers["torch"] = lambda: _finished(
+                torch, (tensor.mean(0), torch.cov(tensor.T, correction=0))
+            )
     if ON_GPU and isinstance(rows, jax.Array):
-        if cupy := _installed("cupy"):
-            on_card = cupy.from_dlpack(rows)
-            peers["CuPy"] = lambda: [
-                part.get() for part in moments(cupy, on_card, dtype=rows.dtype)
-            ]
+        if cupy := installed("cupy"):
+            with tolerated("CuPy"):
+                on_card = cupy.from_dlpack(rows)
+                peers["CuPy"] = lambda: [
+                    part.get() for part in moments(cupy, on_card, dtype=rows.dtype)
+                ]
         return peers
     x = np.asarray(rows)
     peers["NumPy"] = lambda: moments(np, x, dtype=x.dtype)
-    if sklearn := _installed("sklearn.covariance"):
+    if sklearn := installed("sklearn.covariance"):
 
         def empirical() -> Any:
             estimator = sklearn.EmpiricalCovariance(store_precision=False).fit(x)

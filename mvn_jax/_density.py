@@ -16,7 +16,7 @@ from mvn_jax._core.summary import Summary
 from mvn_jax._kernels.modes import namespace, plain_rules, stored
 from mvn_jax._kernels.programs import refuse_forked_child
 from mvn_jax._kernels.sums import Residuals, RowFunction
-from mvn_jax._kernels.weights import check_weights, nan_if_invalid
+from mvn_jax._kernels.weights import check_weights, validity
 from mvn_jax._likelihood import log_density
 from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Structure, _broadcast, as_structure
@@ -187,13 +187,12 @@ def _log_likelihood(kind: str, *parts: Any) -> Any:
             f"{residuals.rows.shape} come with {residuals.mean.shape} and "
             f"{(*covariance.batch_shape, shape[-1], shape[-1])}"
         )
-    if (weights := residuals.weights) is not None:
-        if weights.shape != (shape[:-1] or (1,)):
-            raise ValueError(
-                f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}"
-            )
-        residuals = residuals._replace(weights=nan_if_invalid(weights.astype(residuals.mean.dtype)))
-    return _broadcast.total(residuals, covariance)
+    if (weights := residuals.weights) is None:
+        return _broadcast.total(residuals, covariance)
+    if weights.shape != (shape[:-1] or (1,)):
+        raise ValueError(f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}")
+    weights = weights.astype(residuals.mean.dtype)
+    return validity(weights) * _broadcast.total(residuals._replace(weights=weights), covariance)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -13,7 +13,7 @@ from mvn_jax._types import Array
 def is_plain(value: Any) -> bool:
     """Whether it is None, or an array of real numbers that carries neither labels nor a mask."""
     if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf"
+        return value.dtype.kind in "biuf" or value.dtype == jnp.bfloat16
     return value is None or isinstance(value, jax.Array)
 
 
@@ -21,7 +21,8 @@ def are_safe(*values: Any) -> bool:
     """Whether JAX takes these as they are. Each eager call asks, so it has to be quick."""
     for value in values:
         if type(value) is np.ndarray:
-            if value.dtype.kind != "f" or (value.itemsize > 4 and not jax.config.jax_enable_x64):
+            is_float = value.dtype.kind == "f" or value.dtype == jnp.bfloat16
+            if not is_float or (value.itemsize > 4 and not jax.config.jax_enable_x64):
                 return False
         elif value is not None and not isinstance(value, jax.Array):
             return False

@@ -57,7 +57,7 @@ def _loop(
         wanted = jnp.asarray(index, place) * place(size)
         start = jnp.minimum(wanted, place(n - size))
         skip = None if count * size == n else (wanted - start).astype(jnp.int32)
-        block = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), per_row)
+        block = jax.tree.map(functools.partial(_rows_at, start, size), per_row)
         sums, values = function(block, shared, skip)
         if skip is not None:
             values = jax.tree.map(
@@ -182,6 +182,12 @@ def _split(n: int, limit: int) -> tuple[int, int]:
         size = -(-size // multiple) * multiple
         count = -(-n // size)
     return count, size
+
+
+def _rows_at(start: Array, size: int, array: Array) -> Array:
+    if array.dtype == jnp.bfloat16:  # or a CPU would convert the whole of it before the loop
+        array, start = lax.optimization_barrier((array, start))
+    return lax.dynamic_slice_in_dim(array, start, size)
 
 
 def _add_rows(start: Array, whole: Array, part: Array) -> Array:

@@ -57,7 +57,7 @@ def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     def on_shard(per_row: PyTree, shared: PyTree) -> PyTree:
         (rows, rows_dot), (common, whitener, shift, stretch) = per_row, shared
-        layout = Layout(0, len(whitener))  # only for its tiles
+        layout = Layout(rows)  # only for its tiles
         z = jnp.concatenate(layout.whiten(joined(rows, common), whitener), axis=1)
         half = (layout.unwhiten(z, whitener) * rows_dot).sum(axis=1)
         if mean_dot is not None:

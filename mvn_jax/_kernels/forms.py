@@ -19,7 +19,7 @@ Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which on
 
 _SUMMED_WIDTH = 2**13  # XLA adds up longer rows ten times slower than it multiplies them by ones
 STREAMED_VALUES = 2**20  # in a block that is only added up, which is enough for several threads
-_CACHED_VALUES = 2**15
+_CACHED_VALUES = 2**17
 _FEWEST_ROWS = 32  # fewer would not fill the vector registers, nor pay for adding up a gradient
 
 

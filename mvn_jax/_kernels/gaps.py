@@ -64,7 +64,7 @@ class Listed(Form):
 
     @property
     def values_per_row(self) -> int:
-        return 2 * self.widths[-1] ** 2 + 6 * len(self.spread)
+        return 2 * (self.widths[-1] + 2) ** 2 + 4 * len(self.spread)
 
     @property
     def cached_rows(self) -> int:
@@ -79,7 +79,7 @@ class Listed(Form):
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
         def finish(system: _System) -> Terms:
-            log_det, distance = lists.terms(system.matrix, system.right)
+            log_det, distance = lists.terms(system.matrix, system.right, system.choice.longest)
             return self.in_own_units(log_det, system.choice), distance
 
         (log_det, distance), of_gaps, pull = self.eliminate(finish, residuals, None, mask)
@@ -93,7 +93,8 @@ class Listed(Form):
         """The residuals with their gaps filled, and the variances of those. It lists only gaps."""
 
         def finish(system: _System) -> tuple[Table, Table]:
-            solved, columns = lists.solve(system.matrix, system.right), system.choice.columns
+            _, longest, columns = system.choice
+            solved = lists.solve(system.matrix, system.right, longest)
             zeros = namespace(system.rows).zeros_like(system.rows)
             variances = lists.scatter(zeros, columns, solved.inverse_diagonal())
             return lists.scatter(system.rows, columns, solved.solution), variances
@@ -152,7 +153,7 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
 
     def finish(system: _System) -> PyTree:
         choice, places, matrix, right, rows = system
-        solved = lists.solve(matrix, right, choice.longest if block.forward_only else None)
+        solved = lists.solve(matrix, right, choice.longest, block.forward_only)
         inverses = lists.add_at(len(form.padded), places, weights * solved.inverse)
         v = lists.scatter(rows, choice.columns, solved.solution)
         return v, form.in_own_units(solved.log_det, choice), inverses

@@ -45,10 +45,11 @@ def value_and_gradient(function: Callable[..., Array], moving: PyTree, *argument
     return jax.value_and_grad(lambda moved: function(*joined(moved, arguments)))(moved)
 
 
-def unopened(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def unopened(function: Callable[..., PyTree], differentiable: Any = None) -> Callable[..., PyTree]:
     """The same function, which autodiff does not look into unless it has to.
 
     It would take what is constant out of a loop, down to a block of zeros to be read each time.
+    Its derivatives are those of `differentiable`, if that is given.
     """
     closed = jax.custom_jvp(lambda arguments: function(*arguments))
 
@@ -57,7 +58,11 @@ def unopened(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def rule(primals: PyTree, tangents: PyTree) -> PyTree:
         (arguments,), tangents = primals, nonzero(*tangents)
         moved = _where_moving(arguments, tangents)
-        return jax.jvp(lambda moved: function(*joined(moved, arguments)), [moved], [tangents])
+        return jax.jvp(
+            lambda moved: (differentiable or function)(*joined(moved, arguments)),
+            [moved],
+            [tangents],
+        )
 
     return lambda *arguments: closed(arguments)
 

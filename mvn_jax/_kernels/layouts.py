@@ -35,9 +35,9 @@ class Layout:
 
     unrolled_width = NARROW  # up to here, substitution entry by entry beats a matrix product
 
-    def __init__(self, n: int, d: int) -> None:
-        self.d, self.block_rows = d, 256 * max(4, 2**10 // d)
-        self.tiles = column_tiles(d)
+    def __init__(self, residuals: Residuals) -> None:
+        self.d = residuals.rows.shape[1]
+        self.block_rows, self.tiles = 256 * max(4, 2**10 // self.d), column_tiles(self.d)
 
     def whiten(self, rows: Residuals, matrix: Array | None, solve: bool = False) -> list[Array]:
         """The tiles of z. `matrix` is W, or with `solve` L, or None for z = r."""
@@ -126,9 +126,9 @@ class AcceleratorLayout(Layout):
     _FEWEST_VALUES = 2**21  # in a block, or launching it would take longer than running it
     _LANE_VALUES = 2**20  # in all partial products
 
-    def __init__(self, n: int, d: int) -> None:
-        self.n, self.d, self.block_rows = n, d, self._rows(n, d, copies=2)
-        self.tiles = column_tiles(d) if d >= self._TILED_WIDTH else [slice(None)]
+    def __init__(self, residuals: Residuals) -> None:
+        self.d, self.block_rows = residuals.rows.shape[1], self._rows(residuals, copies=2)
+        self.tiles = column_tiles(self.d) if self.d >= self._TILED_WIDTH else [slice(None)]
 
     def moments(self, residuals: Residuals, matrix: Array | None, solve: bool) -> Moments:
         """With a column of ones beside z, a single product gives both sums."""
@@ -149,9 +149,9 @@ class AcceleratorLayout(Layout):
 
         if matrix is not None:
             matrix = jnp.eye(d + 1, dtype=matrix.dtype).at[:d, :d].set(matrix)
-        copies = (2 + 2 * solve + (residuals.weights is not None)) * (d + 1) / d
-        copies *= residuals.mean.dtype.itemsize / residuals.rows.dtype.itemsize
-        both = over_blocks(on_block, per_row, (common, matrix), self._rows(self.n, d, copies))[0]
+        copies = 1 + (matrix is not None) + 2 * solve + (residuals.weights is not None)
+        limit = self._rows(residuals, max(copies, 1.5) * (d + 1) / d)
+        both = over_blocks(on_block, per_row, (common, matrix), limit)[0]
         return both[d, :d], both[:d, :d]
 
     def product(self, left: Array, right: Array) -> Array:
@@ -174,10 +174,12 @@ class AcceleratorLayout(Layout):
     def _fold(self, residuals: Residuals, matrix: Array | None) -> int:
         return 1
 
-    def _rows(self, n: int, d: int, copies: float) -> int:
-        if not isinstance(n, int):
+    def _rows(self, residuals: Residuals, copies: float) -> int:
+        n, d = residuals.rows.shape
+        if not exceeds(n * d, self._FEWEST_VALUES):
             return n
-        return 256 * math.ceil(max(n / int(self._BLOCKS * copies), self._FEWEST_VALUES / d) / 256)
+        blocks = math.ceil(self._BLOCKS * copies * residuals.widening)
+        return 256 * math.ceil(max(n / blocks, self._FEWEST_VALUES / d) / 256)
 
 
 def column_tiles(d: int) -> list[slice]:

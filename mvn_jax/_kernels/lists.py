@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int
 
 from mvn_jax._kernels import control, linalg
 from mvn_jax._kernels.forms import count_by_row
+from mvn_jax._kernels.gradients import unopened
 from mvn_jax._kernels.modes import namespace, plain_rules
 from mvn_jax._types import Array, Scalar
 
@@ -131,21 +132,29 @@ class Solved(NamedTuple):
         return take(self.inverse, _places(len(self.solution)).diagonal())
 
 
-def solve(matrix: Packed, right: Float[Array, "width n"], longest: Scalar | None = None) -> Solved:
-    """Past the first `longest` rows, A is the identity. Reverse mode needs that to be None."""
+def solve(
+    matrix: Packed, right: Float[Array, "width n"], longest: Any = None, forward_only: bool = False
+) -> Solved:
+    """Past its first `longest` rows A is the identity, and the elimination stops there.
+
+    Reverse mode cannot go through that. So a derivative takes all steps, unless `forward_only`.
+    """
     if len(right) > _SWEPT_SIZE:
         return _factorize(matrix, right)
-    return _sweep(matrix, right, len(right) if longest is None else longest)
+    if longest is None or forward_only or namespace(matrix, right) is np:
+        return _sweep(matrix, right, longest)
+    return unopened(_sweep, lambda matrix, right, _: _sweep(matrix, right))(matrix, right, longest)
 
 
-def terms(matrix: Packed, right: Float[Array, "width n"]) -> tuple[Array, Array]:
+def terms(matrix: Packed, right: Float[Array, "width n"], longest: Any) -> tuple[Array, Array]:
     """log det A and b^T A^-1 b, with derivatives that do not go through the elimination."""
-    return (_terms if namespace(matrix, right) is np else _differentiable_terms)(matrix, right)
+    function = _terms if namespace(matrix, right) is np else _differentiable_terms
+    return function(matrix, right, longest)
 
 
 @plain_rules
-def _terms(matrix: Packed, right: Array) -> tuple[Array, Array]:
-    return solve(matrix, right)[:2]
+def _terms(matrix: Packed, right: Array, longest: Any) -> tuple[Array, Array]:
+    return solve(matrix, right, longest)[:2]
 
 
 _differentiable_terms = jax.custom_jvp(_terms)
@@ -154,16 +163,17 @@ _differentiable_terms = jax.custom_jvp(_terms)
 @_differentiable_terms.defjvp
 @plain_rules
 def _terms_jvp(primals: Any, tangents: Any) -> Any:
-    (log_det, distance, solution, inverse), (matrix_dot, right_dot) = solve(*primals), tangents
+    (log_det, distance, solution, inverse), (matrix_dot, right_dot, _) = solve(*primals), tangents
     counts = 1 + np.not_equal(*np.tril_indices(len(solution))).astype(inverse.dtype)
     matrix_dot, products = counts[:, None] * matrix_dot, _outer(solution, solution)
     distance_dot = 2 * (solution * right_dot).sum(axis=0) - (products * matrix_dot).sum(axis=0)
     return (log_det, distance), ((inverse * matrix_dot).sum(axis=0), distance_dot)
 
 
-def _sweep(matrix: Packed, right: Array, steps: Scalar) -> Solved:
+def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
     """The sweep operator turns [[A, b], [b^T, 0]] into [[-A^-1, A^-1 b], [., -b^T A^-1 b]]."""
     xp, size = namespace(matrix, right), len(right) + 1
+    steps = len(right) if longest is None else longest
     lower, upper = (index.astype(np.int32)[:, None] for index in np.tril_indices(size))
     # XLA's float64 logarithm takes as long as the sweep, and that type has room for a product.
     multiplies = matrix.dtype == np.float64

@@ -38,7 +38,7 @@ class Padded(Form):
 
     @property
     def values_per_row(self) -> int:
-        return 3 * self.cov.shape[-1] ** 2
+        return 4 * (self.cov.shape[-1] + 1) ** 2
 
     @property
     def cached_rows(self) -> int:
@@ -59,7 +59,7 @@ class ByFactor(Form):
 
     @property
     def values_per_row(self) -> int:
-        return 4 * self.scale_tril.size
+        return 6 * (self.scale_tril.shape[-1] + 1) ** 2
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
         xp, (root, z, seen, _) = namespace(self, residuals), self._whiten(residuals, mask)

@@ -52,7 +52,7 @@ def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Arra
     def kernel(layout: Layout, shard: Residuals, matrices: Any) -> PyTree:
         def by_substitution(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
             rows, scale_tril = joined(block, shared[0]), shared[1][0]
-            columns = [rows.columns(slice(j, j + 1)).formed()[:, 0] for j in range(layout.d)]
+            columns = [rows.columns(slice(j, j + 1)).formed().ravel() for j in range(layout.d)]
             norms = unrolled_norms(columns, scale_tril)
             if not summed:
                 return None, norms
@@ -121,8 +121,8 @@ def _on_each_shard(kernel: Callable[..., PyTree], residuals: Residuals, shared: 
 
     def on_shard(shard: Residuals, both: PyTree) -> PyTree:
         def run(on_cpu: bool) -> PyTree:
-            layout = (Layout if on_cpu else AcceleratorLayout)(*shard.rows.shape)
-            return kernel(layout, joined(shard, both[0]), both[1])
+            whole = joined(shard, both[0])
+            return kernel((Layout if on_cpu else AcceleratorLayout)(whole), whole, both[1])
 
         return by_platform(run, shard.rows)
 

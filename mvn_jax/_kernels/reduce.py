@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mvn_jax._kernels import control, passes, rounding
@@ -15,7 +16,7 @@ from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpo
 from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import cholesky_change
-from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
+from mvn_jax._kernels.weights import validity, without_void_rows
 from mvn_jax._types import PyTree
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
@@ -43,8 +44,8 @@ def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
     if weights is None:
         n = count = count_of(rows, dtype)
     else:
-        weights = nan_if_invalid(weights.astype(dtype))
-        n, count = weights.sum(), (weights > 0).sum(dtype=dtype)
+        weights = weights.astype(dtype)
+        n, count = weights.sum() * validity(weights), jnp.sign(weights).sum()
     return Reduction(n, *_mean_and_root(rows, weights, n), count)
 
 
@@ -170,7 +171,7 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
     def on_shard(shard: PyTree, _: None) -> tuple[Array, Array]:
         (rows, weights), (some, counts) = shard, _spaced(shard, SAMPLE_ROWS)
         if weights is None:
-            anchor = rows[0].astype(dtype)
+            anchor = some[0].astype(dtype)
             return (anchor + (some - anchor).mean(axis=0))[None], jnp.ones(1, dtype)
         anchor, heaviest = control.either(
             counts.max() > 0, lambda: _heaviest(some, counts), lambda: _heaviest(rows, weights)
@@ -190,8 +191,9 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
 
 def _heaviest(rows: Array, weights: Array) -> tuple[Array, Array]:
     """The row of the largest weight, or zeros if none counts, and that weight."""
-    place = weights.argmax()
-    return jnp.where(weights[place] > 0, rows[place], 0).astype(weights.dtype), weights[place]
+    place = jax.lax.argmax(weights, 0, np.uint32)
+    row, weight = (jax.lax.dynamic_index_in_dim(part, place, 0, False) for part in (rows, weights))
+    return jnp.where(weight > 0, row, 0).astype(weights.dtype), weight
 
 
 def _spaced(per_row: PyTree, count: int) -> PyTree:

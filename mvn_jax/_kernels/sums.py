@@ -24,8 +24,10 @@ from mvn_jax._types import Array, PyTree, Scalar
 RowFunction = Callable[[Any, Array, Array | None], PyTree]  # of a form, residuals and their mask
 
 _MOST_VALUES = 2**23  # that a block holds, unless one row, or an accelerator's share, takes more
-_ACCELERATOR_SHARE = 1 / 8  # of the input
-_SORTED_BLOCKS = 64  # so many are sorted at a time, and few of them then mix cheap and dear rows
+_ACCELERATOR_SHARE = 1 / 12  # of the input's bytes; twice that with gaps, which take many launches
+# So many blocks are sorted at a time. With more, fewer of them mix cheap and dear rows.
+_SORTED_BLOCKS = 64
+_SORTED_SHARE = 1 / 32  # of the rows, at most, on an accelerator
 
 
 class Residuals(NamedTuple):
@@ -37,6 +39,11 @@ class Residuals(NamedTuple):
     weights: Float[Array, " n"] | None = None
     mask: Bool[Array, "n d"] | None = None  # True where observed
     used: Scalar | None = None  # the rows after this many are padding, of weight zero
+
+    @property
+    def widening(self) -> float:
+        """By how much the residuals take more bytes than the rows."""
+        return self.mean.dtype.itemsize / self.rows.dtype.itemsize
 
     def formed(self) -> Array:
         residuals = self.rows - self.mean
@@ -61,7 +68,12 @@ class Residuals(NamedTuple):
         return Residuals(rows, mean, fine, self.weights, mask, self.used)
 
     def columns(self, chosen: slice | np.ndarray) -> "Residuals":
-        return self.each_part(lambda part: part[..., chosen])
+        """By `lax`, as plain indexing warns about more rows than an int32 counts."""
+        if isinstance(chosen, np.ndarray):
+            return self.each_part(lambda part: jnp.take(part, chosen, axis=-1, mode="clip"))
+        return self.each_part(
+            lambda part: lax.slice_in_dim(part, chosen.start, chosen.stop, axis=-1)
+        )
 
     def without(self, skip: Any) -> "Residuals":
         """With residuals of zero in the first `skip` rows."""
@@ -133,11 +145,21 @@ def _pass(
         used = shared[0].used if n == row_count(per_row) else None
 
         def run(on_cpu: bool) -> PyTree:
-            limit = n if jax.export.is_symbolic_dim(n) else _block_rows(form, n * d, on_cpu)
-            if is_sorted or form.efforts == 1 or limit is n or n <= 2 * limit:
+            if jax.export.is_symbolic_dim(n):
+                return function(shard, shared, None)
+            limit, chunk = _cached_rows(form), _SORTED_BLOCKS * _cached_rows(form)
+            if not on_cpu:
+                share = (
+                    _ACCELERATOR_SHARE
+                    * (1 + (shard.mask is not None))
+                    / joined(shard, common).widening
+                )
+                limit = max(1, int(max(_MOST_VALUES, n * d * share)) // form.values_per_row)
+                chunk = limit * max(4, int(n * _SORTED_SHARE) // limit)
+            if is_sorted or form.efforts == 1 or n <= 2 * limit:
                 return over_blocks(function, shard, shared, limit, used)
             on_chunk = functools.partial(_in_order_of_effort, function, limit)
-            return over_blocks(on_chunk, shard, shared, _SORTED_BLOCKS * limit, used)
+            return over_blocks(on_chunk, shard, shared, chunk, used)
 
         return by_platform(run, shard.rows)
 
@@ -167,14 +189,12 @@ def _in_order_of_effort(
     return sums, jax.tree.map(lambda array: array[places], values)
 
 
-def _block_rows(form: Form, values: int, on_cpu: bool) -> int:
-    room = _MOST_VALUES if on_cpu else max(_MOST_VALUES, int(values * _ACCELERATOR_SHARE))
-    most = max(1, room // form.values_per_row)
-    return min(most, form.cached_rows) if on_cpu else most
+def _cached_rows(form: Form) -> int:
+    return max(1, min(_MOST_VALUES // form.values_per_row, form.cached_rows))
 
 
 def _each_host_row(function: RowFunction, residuals: Residuals, form: Form) -> PyTree:
-    table, mask, size = residuals.formed(), residuals.mask, 4 * _block_rows(form, 0, on_cpu=True)
+    table, mask, size = residuals.formed(), residuals.mask, 4 * _cached_rows(form)
     order = np.arange(len(table))
     if mask is not None and form.efforts > 1:
         order = np.argsort(form.effort(mask).astype(np.int8), stable=True)

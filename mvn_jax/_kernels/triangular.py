@@ -62,7 +62,7 @@ def _small_cholesky(matrices: Array) -> Array:
         return jnp.where(index == j, column[:, None], updated)
 
     table = lax.fori_loop(0, size, eliminate, matrices)
-    return jnp.where(jnp.isfinite(table[-1, -1]), table, jnp.nan)
+    return table + 0 * table[-1, -1]  # all NaN if it failed
 
 
 def _small_solve(lower: Array, right: Array, transposed: bool) -> Array:

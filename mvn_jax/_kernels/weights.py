@@ -1,9 +1,8 @@
 """What a valid frequency weight is."""
 
-import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._kernels.modes import constant, is_traced, namespace
 from mvn_jax._types import Array
 
 
@@ -22,8 +21,15 @@ def check_weights(weights: Array, first_row: int = 0) -> None:
         )
 
 
+def validity(weights: Array) -> Array:
+    """One, or NaN unless all weights are valid. As a factor of a result, it spares them a copy."""
+    weights = constant(weights)
+    valid = (_valid(weights.min(initial=0)) & _valid(weights.sum())).astype(weights.dtype)
+    return valid / valid  # a literal NaN would stop `debug_nans` on clean data
+
+
 def nan_if_invalid(weights: Array) -> Array:
-    return weights * jnp.where(_valid(weights), 1, jnp.nan).astype(weights.dtype)
+    return weights * validity(weights)
 
 
 def _valid(weights: Array) -> Array:

@@ -114,7 +114,7 @@ class Structure(Form):
 
     @property
     def values_per_row(self) -> int:
-        return self.width
+        return 4 * self.width
 
     def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
         """The weighted sum of the log-densities of rows (n, d)."""
@@ -273,7 +273,7 @@ class _Whitener(Form):
 
     @property
     def values_per_row(self) -> int:
-        return len(self.matrix)
+        return 4 * len(self.matrix)
 
     def terms(self, residuals: Rows, mask: None = None) -> Terms:
         return self.log_det, linalg.squared_norms(residuals @ self.matrix)

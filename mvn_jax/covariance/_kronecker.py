@@ -128,7 +128,7 @@ class _Whiteners(Form):
 
     @property
     def values_per_row(self) -> int:
-        return len(self.left) * len(self.right)
+        return 4 * len(self.left) * len(self.right)
 
     def summed(self, block: Block) -> Sums:
         """Each product takes the last axis and puts its result first, so nothing is transposed."""

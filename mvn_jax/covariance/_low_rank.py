@@ -152,7 +152,7 @@ class _Pivoted(Form):
 
     @property
     def values_per_row(self) -> int:
-        return len(self.factor) + 4 * self.factor.shape[1] ** 2
+        return 4 * len(self.factor) + 12 * self.factor.shape[1] ** 2
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         return self.woodbury(mask).terms(residuals)
