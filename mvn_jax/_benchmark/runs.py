@@ -23,10 +23,12 @@ from mvn_jax._solve.search import ascend
 from mvn_jax._status import Status
 from mvn_jax._types import PyTree
 
-RATES = (0.3, 1.0, 0.6, 0.1, 0.03, 0.01, 0.003, 0.001)  # a good one early cuts the others short
+# A good one early cuts the others short.
+RATES = (0.3, 1.0, 0.6, 0.1, 0.03, 0.01, 0.003, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
 NOT_APPLICABLE, FINISHED, ELSEWHERE = "not applicable", "finished", "other stationary point"
 _POINTS = 80  # that a record keeps of its history
 _SAME_MAXIMUM = 1e-5  # nats per row and column
+_PAST_THE_BEST = 20  # a rate so many times below the best ends the search
 _TIMED_AGAIN = 0.01  # seconds, below which one timing is mostly noise
 
 
@@ -146,7 +148,7 @@ class Contestant:
         except jax.errors.JAXTypeError:  # such as `if rate > 0`: each rate needs its own program
             self._takes_traced_rate = False
             compiling, _ = self._timed(arena, rates[0], 0)
-        tries, most = [], arena.max_steps
+        tries, most, first_gap = [], arena.max_steps, arena.gap(arena.start)
         for rate in rates:
             seconds, end = self._timed(arena, rate, most)
             gap = arena.gap(end.params)
@@ -154,7 +156,11 @@ class Contestant:
             if status == "converged":
                 most = int(end.steps)
             rank = (0, most) if status == "converged" else (1 + (status != FINISHED), gap)
+            is_stable = status in ("converged", FINISHED, "out of steps") and gap < first_gap
             tries.append((rank, rate, seconds, status, gap, end))
+            best_rate = min(tries, key=lambda each: each[0])[1]
+            if rate and best_rate and is_stable and rate * _PAST_THE_BEST < best_rate:
+                break
         _, rate, seconds, status, gap, end = min(tries, key=lambda each: each[0])
         if seconds < _TIMED_AGAIN or not self._takes_traced_rate:
             seconds = min(self._timed(arena, rate, arena.max_steps)[0] for _ in range(2))

@@ -36,7 +36,7 @@ def benchmark(
 
     Args:
         optimizers: From labels to optax transformations, or to functions from a learning rate to
-            one, for which the best of eight rates from 0.001 to 1 is kept. By default the natural
+            one, for which the best of twelve rates from 1e-6 to 1 is kept. By default the natural
             gradient, L-BFGS, Adam and gradient ascent.
         problems: Of "complete", "gaps", "factor", "regression" and "minibatch"; by default all.
         coordinates: Of "local", "log-cholesky", "softplus-cholesky" and "precision-cholesky"; by
