@@ -86,6 +86,7 @@ def with_names(
     label = model.axis_labels(problem.dataset.columns)
     unused = model.undefined(local.free)
     names: dict[str, Any] = {
+        "verdict": verdict,
         "zero_variances": _chosen(
             lambda: model.boundary_names(named, problem.dataset.columns), local.boundary
         ),
@@ -109,7 +110,7 @@ def with_names(
         for name, value in vars(report).items()
         if getattr(value, "shape", None) == ()
     }
-    return dataclasses.replace(report, **numbers | names | {"verdict": verdict})
+    return dataclasses.replace(report, **numbers | names)
 
 
 def with_checks(

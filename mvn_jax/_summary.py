@@ -55,7 +55,8 @@ class Summary:
             )
         if np.shape(n) != () or not (is_traced(n) or 0 < float(n) < np.inf):
             raise ValueError(f"n must be a positive number, not {n}")
-        if columns is not None and len(columns := tuple(columns)) != len(mean):
+        columns = None if columns is None else tuple(columns)
+        if columns is not None and len(columns) != len(mean):
             raise ValueError(f"{len(columns)} names were given for {len(mean)} columns")
         for axis in (0, 1):
             cov = labels.in_order(cov, names, columns, "the moments and `columns`", axis)

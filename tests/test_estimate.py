@@ -185,6 +185,20 @@ def test_under_vmap_a_failure_is_nan_and_spares_the_rest():
     assert_close(covs[::2], jax.vmap(reference.closed_form)(batch[::2])[1], 1e-5)
 
 
+@pytest.mark.parametrize("apart", [0.0, 1e3])
+def test_a_batch_of_weights_on_the_same_rows(apart):
+    """They share a pass, unless a member lies too far from the others or a row is not finite."""
+    rows, weights = sample(3001, 3), np.random.default_rng(0).uniform(size=(5, 3001))
+    rows[:500] += apart
+    weights[0, 500:] = weights[1:, :500] = weights[:, -1] = 0
+    rows = rows.astype(np.float32)
+    estimate = jax.jit(jax.vmap(lambda x, w: mvn.closed_form(x, weights=w).cov, (None, 0)))
+    wanted = np.stack([np.cov(rows.T.astype(float), aweights=w, bias=True) for w in weights])
+    assert_close(estimate(rows, weights), wanted, 1e-5)
+    rows[-1] = np.nan
+    assert_close(estimate(rows, weights), wanted, 1e-5)
+
+
 @given(
     seed=st.integers(0, 999),
     cuts=st.lists(st.integers(0, 60), max_size=8),

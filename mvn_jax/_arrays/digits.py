@@ -22,7 +22,7 @@ def are_safe(*values: Any) -> bool:
     for value in values:
         if type(value) is np.ndarray:
             is_float = value.dtype.kind == "f" or value.dtype == jnp.bfloat16
-            if not is_float or (value.itemsize > 4 and not jax.config.jax_enable_x64):
+            if not is_float or (value.itemsize > 4 and not jax.enable_x64.value):
                 return False
         elif value is not None and not isinstance(value, jax.Array):
             return False
@@ -31,9 +31,9 @@ def are_safe(*values: Any) -> bool:
 
 def common_float(values: list[Any]) -> Any:
     """The dtype that JAX would compute in, but at least float32."""
-    kinds = [getattr(value, "dtype", type(value)) for value in values]
+    kinds: list[Any] = [getattr(value, "dtype", type(value)) for value in values]
     weak = [getattr(value, "weak_type", type(value) in (int, float)) for value in values]
-    return _common_float(tuple(zip(kinds, weak, strict=True)), jax.config.jax_enable_x64)
+    return _common_float(tuple(zip(kinds, weak, strict=True)), jax.enable_x64.value)
 
 
 @functools.cache

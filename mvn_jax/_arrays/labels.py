@@ -1,5 +1,6 @@
 """The one place where labels meet. Columns are matched by name; a row index has to agree."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,8 @@ def in_order(values: Array, names: Names, wanted: Names, what: str, axis: int = 
 
 def check_same_rows(**indexes: Any) -> None:
     """Rows go by position, so pandas indexes that say otherwise are refused."""
-    (first, ours), *others = [pair for pair in indexes.items() if pair[1] is not None] or [("", 0)]
-    for name, theirs in others:
+    given = [pair for pair in indexes.items() if pair[1] is not None]
+    for (first, ours), (name, theirs) in itertools.product(given[:1], given[1:]):
         if len(ours) == len(theirs) and not ours.equals(theirs):
             shuffled = ours.isin(theirs).all()
             cause = (

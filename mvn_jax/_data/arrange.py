@@ -80,7 +80,7 @@ def from_host(
     design = arranged(chunk.values[:, :leading]) if leading else None
     is_moved = has_gaps or size != len(counts) or used != size
     origins = arranged(np.arange(len(counts), dtype=np.int32)) if in_place and is_moved else None
-    used_rows = np.int32(used) if padded else None
+    used_rows = np.array(used, np.int32) if padded else None
     rows = Rows(
         counted.sum(), cast(values, dtype), counted, mask, design, origins, used_rows, widths
     )

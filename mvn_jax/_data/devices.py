@@ -114,7 +114,7 @@ def _observed(values: Array, mask: Array | None) -> Array:
 
 
 @device_program
-def _packed_gaps(mask: Array, weights: Array | None) -> Array:
+def _packed_gaps(mask: Any, weights: Array | None) -> jax.Array:
     return jnp.packbits(~mask if weights is None else ~mask | (weights == 0)[:, None], axis=1)
 
 

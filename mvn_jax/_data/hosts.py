@@ -123,7 +123,7 @@ def _describe(reader: Reader) -> tuple[dict[str, Any], dict[str, Any]]:
         assert reader.summary is not None
         arrays = {name: getattr(reader.summary, name) for name in ("mean", "root", "epsilon")}
         content, count = np.vstack([arrays["mean"], arrays["root"]]), 2 * len(arrays["mean"])
-    digest = hashlib.sha256(np.ascontiguousarray(content)).hexdigest()
+    digest = hashlib.sha256(np.ascontiguousarray(content).data).hexdigest()
     return facts | {"digest": digest, "stand_ins": count}, arrays
 
 

@@ -57,7 +57,8 @@ def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
         f"{fit.model} model: {Status(int(fit.status))} after {counted(fit.steps, 'step')}",
         ", ".join(counts),
         f"log-likelihood {float(fit.log_likelihood):.6f}, "
-        f"{counted(fit.n_parameters, 'parameter')}, AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
+        f"{counted(fit.n_parameters, 'parameter')}, "
+        f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
     ]
     if (test := fit.test) is not None:
         lines.append(f"against the unstructured fit: {test}")

@@ -13,13 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float
 
 from mvn_jax._kernels import linalg, lists, passes, triangular
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
 from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._types import PyTree
+from mvn_jax._types import Array, PyTree
 
 Matrices = Float[Array, "*batch d d"]
 Rows = Float[Array, "*batch d"]

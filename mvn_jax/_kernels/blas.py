@@ -87,7 +87,7 @@ def _limit(precision: Any, dtype: Any) -> float:
     return rounding.one_pass_limit(dtype) * spare**0.5
 
 
-def _growth(root: np.ndarray) -> Any:
+def _growth(root: Any) -> Any:
     return rounding.amplification(root, row_norms(root))
 
 
@@ -128,7 +128,7 @@ def _root(values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, sh
         stacked = np.empty((len(upper) + len(roots), len(centre) + 1), order="F")
         stacked[: len(upper)] = upper
         stacked[len(upper) :, 0], stacked[len(upper) :, 1:] = roots, residual
-        upper = triangular_root(stacked).T[: len(stacked)]
+        upper = np.asarray(triangular_root(stacked)).T[: len(stacked)]
     return upper
 
 

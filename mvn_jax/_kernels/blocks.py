@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.gradients import joined, unopened
-from mvn_jax._types import PyTree
+from mvn_jax._kernels.gradients import unopened
+from mvn_jax._types import Array, PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
 BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
@@ -26,7 +26,6 @@ BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
 _PLAIN_SUM_BLOCKS = {"float32": 64, "float64": 4096}
 # A program for fewer values is not traced for an accelerator unless the machine has one.
 _ACCELERATOR_VALUES = 2**25
-_CACHED_VALUES = 2**16
 
 
 def over_blocks(
@@ -92,32 +91,6 @@ def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
     return lax.platform_dependent(cpu=lambda: run(True), default=lambda: run(False))
 
 
-def long_passes_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Under `vmap`, a CPU takes one member at a time if its first argument fills the cache."""
-    batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: function(*arguments))
-
-    @batchable.def_vmap
-    def rule(size: int, batched: Any, *arguments: PyTree) -> tuple[PyTree, PyTree]:
-        mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
-
-        def run(on_cpu: bool) -> PyTree:
-            if on_cpu and not is_sharded(arguments):
-                return lax.map(lambda member: batchable(*joined(member, arguments)), mapped)
-            return jax.vmap(lambda member: function(*joined(member, arguments)))(mapped)
-
-        results = by_platform(run, arguments[0])
-        return results, jax.tree.map(lambda _: True, results)
-
-    return lambda rows, *rest: (batchable if exceeds(rows.size, _CACHED_VALUES) else function)(
-        rows, *rest
-    )
-
-
-def is_sharded(arrays: PyTree) -> bool:
-    """Whether a loop over the first axis might have to gather them from several devices."""
-    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(arrays))
-
-
 def over_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
     """Apply `function(shard, shared)` to each device's rows. Only the sums cross devices."""
 
@@ -173,7 +146,7 @@ def row_count(per_row: PyTree) -> int:
 
 def _split(n: int, limit: int) -> tuple[int, int]:
     """The number and the size of equal blocks that cover n rows."""
-    if jax.export.is_symbolic_dim(n):
+    if not isinstance(n, int):  # symbolic
         return 1, n
     count = max(1, -(-n // limit))
     size = -(-n // count)

@@ -120,6 +120,11 @@ def _batch_max_rule(size: int, batched: list[bool], value: jax.Array) -> tuple[j
     return batch_max(value.max(axis=0) if batched[0] else value), False
 
 
+def is_sharded(arrays: PyTree) -> bool:
+    """Whether a loop over their first axis might have to gather them from several devices."""
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(arrays))
+
+
 def varying_like(tree: State, others: PyTree) -> State:
     """`tree`, marked as varying along every `shard_map` axis that it or `others` vary along."""
     if not _manual_axes():

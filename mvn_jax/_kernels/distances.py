@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from mvn_jax._kernels import control, passes, rounding
@@ -22,7 +21,7 @@ from mvn_jax._kernels.layouts import Layout
 from mvn_jax._kernels.linalg import row_norms
 from mvn_jax._kernels.modes import constant, plain_rules
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._types import PyTree
+from mvn_jax._types import Array, PyTree
 
 # A gradient in each row is quicker if z is stored, which is done for up to so many values.
 _STORED_VALUES = 2**23
@@ -82,7 +81,8 @@ def total_distance(residuals: Residuals, scale_tril: Array) -> Array:
 def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
     (rows_dot, mean_dot), weights = _own_and_shared(moved), residuals.weights
-    norms, change = None, jnp.zeros((), scale_tril.dtype)
+    norms = None
+    change: Array = jnp.zeros((), scale_tril.dtype)
     if rows_dot is not None and not exceeds(residuals.rows.size, _STORED_VALUES):
         norms, norms_dot = _distances_jvp(primals, tangents)
         change, mean_dot, scale_dot = _weighted_sum(norms_dot, weights), None, None

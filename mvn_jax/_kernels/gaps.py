@@ -164,7 +164,7 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
     by_side = [weights * of_gaps, weights * ~of_gaps][:sides]
     scatters = jnp.stack([weighted_scatter(v, part) for part in by_side])
     lower = inverses.reshape(sides, d + form.widths[-1], -1)[:, :d, :d]
-    in_matrices = np.int8([1, -1])[:sides, None, None] * scatters + lower * (
+    in_matrices = np.array([1, -1], np.int8)[:sides, None, None] * scatters + lower * (
         2 - jnp.eye(d, dtype=v.dtype)
     )
     in_shift = form.matrices[0] @ (v @ by_side[0]) + sum(v @ part for part in by_side[1:])
@@ -178,5 +178,6 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
             table=2 * weights[:, None] * pull / form.spread,
             weights=log_dets + (pull * block.residuals() / form.spread).sum(axis=1),
         )
-    in_form = Listed(in_matrices, None, None, None, by_side[0].sum(), form.widths)
+    fixed: Any = None
+    in_form = Listed(in_matrices, fixed, fixed, fixed, by_side[0].sum(), form.widths)
     return weights @ log_dets + (form.matrices * scatters).sum(), (in_form, in_block)

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from mvn_jax._kernels.blocks import exceeds, over_blocks
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.linalg import NARROW, solve_lower
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._types import PyTree
+from mvn_jax._types import Array, PyTree
 
 Moments = tuple[Array, Array]  # sum w z and sum w z z^T
 
@@ -140,7 +140,7 @@ class AcceleratorLayout(Layout):
 
         def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
             rows, matrix = joined(block, shared[0]), shared[1]
-            z = jnp.pad(rows.formed(), ((0, 0), (0, 1)), constant_values=1)
+            z: Array = jnp.pad(rows.formed(), ((0, 0), (0, 1)), constant_values=1)
             if skip is not None:
                 z = jnp.where(_kept(len(z), skip, 1, d), z, 0)
             if matrix is not None:

@@ -40,9 +40,7 @@ def exp_on_diagonal(raw: Float[jax.Array, "*batch d d"]) -> Float[jax.Array, "*b
 
 @exp_on_diagonal.defjvp
 @plain_rules
-def _exp_on_diagonal_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[Array, Array]:
+def _exp_on_diagonal_jvp(primals: Any, tangents: Any) -> Any:
     """Elementwise, so that it fuses: in reverse, the slice of a diagonal is a slow padding."""
     (raw,), (change,) = primals, tangents
     slope = jnp.where(jnp.eye(raw.shape[-1], dtype=bool), jnp.exp(diagonal(raw))[..., None], 1)
@@ -151,7 +149,7 @@ def triangular_root(rows: Float[Array, "*batch n d"]) -> Float[Array, "*batch d 
     size, d = min(rows.shape[-2:]), rows.shape[-1]
     with serial_unless_large(rows.size):
         if rows.ndim > 2:
-            upper = np.linalg.qr(rows, mode="r")
+            upper: Any = np.linalg.qr(rows, mode="r")
         else:  # on tall matrices, several times faster
             upper = np.triu(lapack.get_lapack_funcs("geqrt", [rows])(min(size, 32), rows)[0][:size])
     root = np.zeros((*rows.shape[:-2], d, d), upper.dtype)
@@ -184,10 +182,10 @@ def tridiagonal_ends(diagonal: Array, beside: Array, count: Any) -> tuple[Array,
         return values[[0, -1]], vectors
     # The other rows get the average, which lies between the two ends.
     index = jnp.arange(len(diagonal))
-    diagonal = jnp.where(index < count, diagonal, diagonal.sum() / count)
+    filled = jnp.where(index < count, diagonal, diagonal.sum() / count)
     beside = jnp.where(index < count - 1, beside, 0)[:-1]
-    values, vectors = eigh(jnp.diag(diagonal) + jnp.diag(beside, 1) + jnp.diag(beside, -1))
-    return values[np.array([0, -1])], vectors[:, np.array([0, -1])]
+    values, found = eigh(jnp.diag(filled) + jnp.diag(beside, 1) + jnp.diag(beside, -1))
+    return values[np.array([0, -1])], found[:, np.array([0, -1])]
 
 
 def put(array: Array, index: object, values: object) -> Array:

@@ -55,7 +55,7 @@ def choose(mask: Bool[Array, "n d"], sides: int, width: int) -> Choice:
     (n, d), (of_gaps, length) = mask.shape, lengths(mask, sides)
     padding = d + np.arange(width, dtype=np.int32)[:, None]
     if isinstance(mask, np.ndarray):
-        longest = length.max(initial=1)
+        longest = int(length.max(initial=1))
         order = np.argsort(mask == of_gaps[:, None], axis=1, stable=True)[:, :longest].T
         is_listed = np.arange(longest)[:, None] < length
         return Choice(of_gaps, longest, np.where(is_listed, order, padding[:longest]))
@@ -116,8 +116,8 @@ def scatter(table: Table, lists: Lists, values: Float[Array, "width n"]) -> Tabl
     if xp is np:
         flat = np.append(table, 0)
         return linalg.put(flat, cells, flat[cells] + values)[:-1].reshape(d, n)
-    flat = jnp.ravel(table).at[cells].add(values, mode="drop", wrap_negative_indices=False)
-    return flat.reshape(d, n)
+    added = jnp.ravel(table).at[cells].add(values, mode="drop", wrap_negative_indices=False)
+    return added.reshape(d, n)
 
 
 class Solved(NamedTuple):
@@ -165,7 +165,7 @@ _differentiable_terms = jax.custom_jvp(_terms)
 def _terms_jvp(primals: Any, tangents: Any) -> Any:
     (log_det, distance, solution, inverse), (matrix_dot, right_dot, _) = solve(*primals), tangents
     counts = 1 + np.not_equal(*np.tril_indices(len(solution))).astype(inverse.dtype)
-    matrix_dot, products = counts[:, None] * matrix_dot, _outer(solution, solution)
+    matrix_dot, products = counts[:, None] * matrix_dot, outer(solution, solution)
     distance_dot = 2 * (solution * right_dot).sum(axis=0) - (products * matrix_dot).sum(axis=0)
     return (log_det, distance), ((inverse * matrix_dot).sum(axis=0), distance_dot)
 
@@ -187,7 +187,7 @@ def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
         if xp is jnp:
             column, scaled = lax.optimization_barrier((column, scaled))
         table = xp.where((lower == index) | (upper == index), 0, table)
-        table = table - (_outer if xp is np else _differentiable_outer)(column, scaled)
+        table = table - (outer if xp is np else _differentiable_outer)(column, scaled)
         return table, so_far * xp.sqrt(pivot) if multiplies else so_far + xp.log(pivot)
 
     state = xp.concatenate([matrix, right, 0 * right[:1]]), xp.full_like(right[0], multiplies)
@@ -199,18 +199,19 @@ def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
     return Solved(log_det, -table[-1], table[-size:-1], -table[:-size])
 
 
-def _outer(column: Array, multiple: Array) -> Packed:
+def outer(column: Array, multiple: Array) -> Packed:
+    """Of a vector and a multiple of it, for each row."""
     lower, upper = np.tril_indices(len(column))
     return take(column, lower) * take(multiple, upper)
 
 
-_differentiable_outer = jax.custom_jvp(_outer)
+_differentiable_outer = jax.custom_jvp(outer)
 
 
 @_differentiable_outer.defjvp
 def _outer_jvp(primals: Any, tangents: Any) -> tuple[Packed, Packed]:
     """The product is symmetric. Swapped, it shares no gather, which XLA would have to store."""
-    return _differentiable_outer(*primals), jax.jvp(_outer, primals[::-1], tangents[::-1])[1]
+    return _differentiable_outer(*primals), jax.jvp(outer, primals[::-1], tangents[::-1])[1]
 
 
 def _factorize(matrix: Packed, right: Array) -> Solved:

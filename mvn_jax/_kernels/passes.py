@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import lax
 
+from mvn_jax._kernels import lists
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, Moments
@@ -14,10 +15,11 @@ from mvn_jax._kernels.linalg import diagonal, invert_lower
 from mvn_jax._kernels.modes import stored
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import invert_by_halves
-from mvn_jax._types import PyTree
+from mvn_jax._types import Array, PyTree
 
 _LONG_PASS = 10**6  # values, which take longer than a second way to pass over them takes to choose
-_STORED_ROWS = 2**22
+_STORED_ROWS = 2**22  # for so many, a number each is not worth blocks
+_PRODUCT_ROWS = 1024  # whose products of pairs of columns stay in a cache
 _ROWS_PER_COLUMN = 8  # with fewer, the d^3 work of choosing is not small beside the pass
 
 
@@ -44,6 +46,28 @@ def moments(residuals: Residuals, matrix: Array | None, solve: bool = False) -> 
         return layout.moments(shard, matrix, solve), None
 
     return _on_each_shard(kernel, residuals, matrix)[0]
+
+
+def moments_by_weights(rows: Array, centre: Array, weights: Array) -> Moments:
+    """sum w r and sum w r r^T for each row of `weights`, from products that they all share."""
+    d = len(centre)
+
+    def on_block(block: PyTree, centre: Array, skip: Any) -> PyTree:
+        residuals = Residuals(block[0], centre).without(skip).formed()
+        with_ones = jnp.pad(residuals.T, ((0, 1), (0, 0)), constant_values=1)
+        # Made flat, they are really transposed, so that the products run along the rows.
+        with_ones = lax.optimization_barrier(with_ones.ravel()).reshape(d + 1, -1)
+        return lists.outer(with_ones, with_ones) @ block[1], None
+
+    def on_shard(shard: PyTree, centre: Array) -> PyTree:
+        def run(on_cpu: bool) -> PyTree:
+            limit = _PRODUCT_ROWS if on_cpu else max(2**16, len(shard[0]) // (8 * d))
+            return over_blocks(on_block, shard, centre, limit)
+
+        return by_platform(run, shard[0])
+
+    both = jnp.moveaxis(lists.unpacked(over_shards(on_shard, (rows, weights.T), centre)[0]), -1, 0)
+    return both[:, d, :d], both[:, :d, :d]
 
 
 def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Array:

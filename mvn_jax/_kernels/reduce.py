@@ -6,24 +6,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import lax
 
 from mvn_jax._kernels import control, passes, rounding
-from mvn_jax._kernels.blocks import long_passes_in_turn, map_shards, sum_shards
+from mvn_jax._kernels.blocks import by_platform, exceeds, map_shards, sum_shards
 from mvn_jax._kernels.forms import count_of
-from mvn_jax._kernels.gradients import nonzero
+from mvn_jax._kernels.gradients import joined, nonzero
 from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
 from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import cholesky_change
 from mvn_jax._kernels.weights import validity, without_void_rows
-from mvn_jax._types import PyTree
+from mvn_jax._types import Array, PyTree
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
 SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the first pass
 _PILOT_SHARE = 64  # one row in so many, up to `_PILOT_ROWS`, tells how to whiten a long pass
 _PILOT_ROWS = 2048
 _PILOT_COLUMNS = 128  # to factor more, LAPACK wakes its threads, which then slow the pass
+_FEW_VALUES = 2**12  # in a member of a batch: up to here, `vmap` needs no rule of its own
+_CACHED_VALUES = 2**16  # beyond this, a CPU takes the members in turn
+_SHARED_COLUMNS = 32  # beyond this, the products of all pairs leave the cache
 
 
 class Reduction(NamedTuple):
@@ -61,21 +64,9 @@ class _Pass(NamedTuple):
     accurate: Array
 
 
-@jax.custom_jvp
-@long_passes_in_turn
 @plain_rules
-def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
+def _by_passes(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
     """One pass for most data; more, each whitened by the last, if that was not accurate."""
-    identity, limit = jnp.eye(rows.shape[1], dtype=n.dtype), rounding.one_pass_limit(n.dtype)
-
-    def judged(count: Any, centre: Array, basis: Array | None, moments: Any) -> _Pass:
-        offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
-        cov, scale = second - jnp.outer(offset, offset), jnp.sqrt(diagonal(second))
-        root = _root(cov, scale, shifted=count == _MAX_PASSES)
-        accurate = rounding.amplification(root + identity * (scale == 0), scale) < limit
-        if basis is None:
-            return _Pass(count, centre + offset, identity, cov, scale, root, accurate)
-        return _Pass(count, centre + basis @ offset, basis, cov, scale, basis @ root, accurate)
 
     def needs_another(last: _Pass) -> Array:
         return ~last.accurate & (last.count < _MAX_PASSES) & jnp.isfinite(last.scale).all()
@@ -83,17 +74,59 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
     def another(last: _Pass) -> _Pass:
         basis = last.basis @ _basis(last.cov, last.scale)
         moments = passes.moments(Residuals(rows, last.mean, None, weights), basis, solve=True)
-        return judged(last.count + 1, last.mean, basis, moments)
+        return _judged(n, last.count + 1, last.mean, basis, moments)
 
     residuals = Residuals(rows, _sample_mean(rows, weights, n.dtype), None, weights)
     if passes.is_long(rows) and rows.shape[1] <= _PILOT_COLUMNS:
         basis, moments, is_stable = _piloted_moments(residuals)
-        first = judged(1, residuals.mean, basis, moments)
+        first = _judged(n, 1, residuals.mean, basis, moments)
         first = first._replace(accurate=first.accurate & is_stable)
     else:
-        first = judged(1, residuals.mean, None, passes.moments(residuals, None))
+        first = _judged(n, 1, residuals.mean, None, passes.moments(residuals, None))
     final = control.while_loop(needs_another, another, first)
     return final.mean, final.root
+
+
+_batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: _by_passes(*arguments))
+
+
+@_batchable.def_vmap
+@plain_rules
+def _batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, tuple[bool, bool]]:
+    """Weights alone vary in a bootstrap or a mixture, and may then share one pass."""
+    mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
+    (rows, weights, n), (length, d) = arguments, arguments[0].shape[-2:]
+
+    def one_by_one(on_cpu: bool) -> Any:
+        if on_cpu and exceeds(length * d, _CACHED_VALUES) and not control.is_sharded(arguments):
+            return lax.map(lambda member: _batchable(*joined(member, arguments)), mapped)
+        return jax.vmap(lambda member: _by_passes(*joined(member, arguments)))(mapped)
+
+    separately = functools.partial(by_platform, one_by_one, rows)
+    if list(batched) != [False, True, True] or d > min(size, _SHARED_COLUMNS):
+        return separately(), (True, True)
+    centre = _sample_mean(rows, weights.sum(axis=0), n.dtype)
+    moments = passes.moments_by_weights(rows, centre, weights)
+    shared = jax.vmap(lambda n, moments: _judged(n, 1, centre, None, moments))(n, moments)
+    results = control.either(shared.accurate.all(), lambda: (shared.mean, shared.root), separately)
+    return results, (True, True)
+
+
+@jax.custom_jvp
+def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
+    return (_batchable if exceeds(rows.size, _FEW_VALUES) else _by_passes)(rows, weights, n)
+
+
+def _judged(n: Array, count: Any, centre: Array, basis: Array | None, moments: Any) -> _Pass:
+    offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
+    cov, scale = second - jnp.outer(offset, offset), jnp.sqrt(diagonal(second))
+    root = _root(cov, scale, shifted=count == _MAX_PASSES)
+    identity = jnp.eye(len(cov), dtype=n.dtype)
+    growth = rounding.amplification(root + identity * (scale == 0), scale)
+    accurate = growth < rounding.one_pass_limit(n.dtype)
+    if basis is None:
+        return _Pass(count, centre + offset, identity, cov, scale, root, accurate)
+    return _Pass(count, centre + basis @ offset, basis, cov, scale, basis @ root, accurate)
 
 
 def _piloted_moments(residuals: Residuals) -> tuple[Array, Any, Array]:
@@ -191,8 +224,8 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
 
 def _heaviest(rows: Array, weights: Array) -> tuple[Array, Array]:
     """The row of the largest weight, or zeros if none counts, and that weight."""
-    place = jax.lax.argmax(weights, 0, np.uint32)
-    row, weight = (jax.lax.dynamic_index_in_dim(part, place, 0, False) for part in (rows, weights))
+    place = lax.argmax(weights, 0, np.uint32)
+    row, weight = (lax.dynamic_index_in_dim(part, place, 0, False) for part in (rows, weights))
     return jnp.where(weight > 0, row, 0).astype(weights.dtype), weight
 
 
@@ -200,4 +233,4 @@ def _spaced(per_row: PyTree, count: int) -> PyTree:
     """About so many rows. An odd stride is less likely to meet a period of the data."""
     n = per_row[0].shape[0]
     stride = n // count | 1 if isinstance(n, int) else 1
-    return jax.tree.map(lambda array: jax.lax.slice_in_dim(array, 0, n, stride), per_row)
+    return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, n, stride), per_row)

@@ -14,6 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mvn_jax._types import Array
+
 BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
 _VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more
 
@@ -53,7 +55,7 @@ def serial_unless_large(values: int) -> contextlib.AbstractContextManager[None]:
     return serial_blas() if 2**9 <= values <= 2**22 else contextlib.nullcontext()
 
 
-def in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any]:
+def in_threads(function: Callable[[slice], Any], values: Array) -> list[Any]:
     """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
     n, d = values.shape
     workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
@@ -71,7 +73,7 @@ def in_threads(function: Callable[[slice], Any], values: np.ndarray) -> list[Any
         return [share(0), *others]
 
 
-def by_blocks(function: Callable[[slice], Any], values: np.ndarray) -> Any:
+def by_blocks(function: Callable[[slice], Any], values: Array) -> Any:
     """The joined results for blocks of rows, each of which stays in a core's cache."""
     size = max(BLOCK_VALUES // values.shape[1], 256)
 

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from mvn_jax._kernels import control
 from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._types import Array
 
 _VECTORIZED_SIZE = 16
 _VECTORIZED_SUBSTITUTION = 32  # with one right-hand side
@@ -30,9 +31,8 @@ def _batched_on_cpu(
 
     @plain_rules
     def on_cpu(*batches: Array) -> Array:
-        sharded = any(jax.typeof(batch).sharding.mesh.size > 1 for batch in batches)
         limit = _VECTORIZED_SUBSTITUTION if batches[-1].shape[-1] == 1 else _VECTORIZED_SIZE
-        if batches[0].shape[-1] > limit and not sharded:  # a loop would gather shards
+        if batches[0].shape[-1] > limit and not control.is_sharded(batches):
             return lax.map(lambda matrices: function(*matrices), batches)
         return jnp.moveaxis(small(*(jnp.moveaxis(batch, 0, -1) for batch in batches)), -1, 0)
 
@@ -103,7 +103,7 @@ def _solver(transposed: bool) -> Callable[..., Array]:
 
 
 _factor = _batched_on_cpu(lambda a: lax.linalg.cholesky(a, symmetrize_input=False), _small_cholesky)
-_upper = _batched_on_cpu(functools.partial(jnp.linalg.qr, mode="r"), _small_upper)
+_upper = _batched_on_cpu(lambda rows: jnp.linalg.qr(rows, mode="r"), _small_upper)
 _solve, _solve_transposed = map(_solver, (False, True))
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -176,7 +176,7 @@ def cholesky_change(lower: Array, change: Array) -> Array:
     A constant column has only zeros in L, so its own row of dL has to carry all that dS holds for
     it. That row is full, and dL L^T + L dL^T = dS still holds.
     """
-    identity, is_constant = jnp.eye(len(lower), dtype=lower.dtype), ~lower.any(axis=1)
+    identity, is_constant = jnp.eye(len(lower), dtype=lower.dtype), ~jnp.any(lower, axis=1)
     lower += identity * is_constant
     whitened = solve_lower(lower, solve_lower(lower, change).T)
     half = jnp.tri(len(lower), dtype=lower.dtype) - identity / 2

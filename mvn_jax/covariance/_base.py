@@ -66,7 +66,7 @@ class Structure(Form):
     def map_batch(self, function: Callable[[Array, int], Array]) -> Self:
         """Apply `function(array, rank)` to each array."""
         leaves, structure = jax.tree.flatten(self)
-        return structure.unflatten(map(function, leaves, self.ranks))
+        return jax.tree.unflatten(structure, map(function, leaves, self.ranks))
 
     def checked(self) -> Self:
         """Raise unless the shapes of its arrays fit together."""

@@ -101,7 +101,7 @@ class Precision(Structure):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
-        return self.form().terms(residuals)
+        return self.form().terms(residuals, None)
 
     def form(self) -> Form:
         return _Inverse(self.inverse, -invert(self.inverse)[1])

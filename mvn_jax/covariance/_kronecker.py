@@ -50,7 +50,7 @@ class Kronecker(FromEntries):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
             return super().terms(residuals, mask)
-        return self.form().terms(residuals)
+        return self.form().terms(residuals, None)
 
     def form(self) -> Form:
         left, right = self._roots()

@@ -233,11 +233,9 @@ class _Woodbury:
         return rows_times(cov.reshape(*cov.shape[:-2], -1), _outer_products(self.factor).mT)
 
     def projecting(self) -> "_Projecting":
-        k, dtype = self.factor.shape[1], self.factor.dtype
-        units = np.split(np.eye(k + len(self.pivots), dtype=dtype), [k], axis=1)
-        explainer = namespace(self).concatenate(self._explain(*units), axis=1).T
-        projector = self.factor.T * self.precisions
-        return _Projecting(projector, explainer, self.precisions, self.pivots, self.log_det)
+        xp, projector = namespace(self), self.whitener @ (self.factor.T * self.precisions)
+        surpriser = xp.concatenate([-self.pivot_whitener @ self.loadings, self.pivot_whitener], 1)
+        return _Projecting(projector, surpriser, self.precisions, self.pivots, self.log_det)
 
     def selector(self) -> Array:
         return (self.pivots[..., None] == np.arange(self.factor.shape[-2])).astype(
@@ -258,8 +256,8 @@ class _Woodbury:
 class _Projecting(Form):
     """For many complete rows. They come last, which suits all the products."""
 
-    projector: Float[Array, "k d"]
-    explainer: Array  # from the projections and the pivots to u and the surprise
+    projector: Float[Array, "k d"]  # to u
+    surpriser: Array  # from u and the pivots to their whitened surprise
     precisions: Float[Array, " d"]
     pivots: Array
     log_det: Array
@@ -284,13 +282,12 @@ class _Projecting(Form):
         return count * len(squares), count * self.log_det, distance
 
     def _parts(self, rows: Rows) -> Array:
-        return namespace(self, rows).concatenate(
-            [self.projector @ rows.T, _pick(rows, self.pivots).T]
-        )
+        parts = [self.projector @ rows.T, _pick(rows, self.pivots).T]
+        return namespace(self, rows).concatenate(parts)
 
     def _correction(self, parts: Array) -> Array:
-        signs = np.where(np.arange(len(parts)) < len(self.projector), -1, 1).astype(parts.dtype)
-        return signs @ (self.explainer @ parts) ** 2
+        u, surprise = parts[: len(self.projector)], self.surpriser @ parts
+        return (surprise * surprise).sum(axis=0) - (u * u).sum(axis=0)
 
 
 def _pick(rows: Array, columns: Array) -> Array:

@@ -71,7 +71,7 @@ class Regression(Mean):
         return data.design @ coefficients
 
     def magnitude(self) -> Callable[[Array], Vector]:
-        sizes = linalg.row_norms(self.root) @ abs(self._basis())
+        sizes = self._sizes()
         return Partial(
             _weighted_size, namespace(sizes).pad(sizes, (int(self.intercept), 0), "edge")
         )
@@ -94,6 +94,10 @@ class Regression(Mean):
             Partial(_fitted, self.design, self.centre, average, slopes),
             None,
         )
+
+    def _sizes(self) -> Array:
+        """Of the terms that make up each vector of the basis, before they cancel."""
+        return linalg.row_norms(self.root) @ namespace(self).abs(self._basis())
 
     def _basis(self) -> Array:
         return linalg.invert_lower(self.root).T
@@ -133,7 +137,7 @@ class CellRegression(Regression):
     explained = staticmethod(Known.explained)
 
     def magnitude(self) -> Callable[[Array], Vector]:
-        return Partial(_weighted_size, linalg.row_norms(self.root) @ abs(self._basis()))
+        return Partial(_weighted_size, self._sizes())
 
     def estimates(self, coefficients: Array, anchor: Vector) -> Any:
         named = self._basis() @ coefficients
@@ -194,7 +198,7 @@ def _are_names(design: Any) -> bool:
 
 
 @numpy_or_program
-def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array, Array]:
+def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array | None, Array]:
     """The design's averages, and the triangular root of its second moments.
 
     Those moments would lose half the digits, so they are taken again of the whitened design.
@@ -226,7 +230,7 @@ def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array, Array]:
 
 
 @in_place
-def _with_basis(data: Data, centre: Array | None, basis: Array, *, intercept: bool) -> Data:
+def _with_basis(data: Data, centre: Any, basis: Array, *, intercept: bool) -> Data:
     xp, design = namespace(data, basis), data.design
     if not intercept:
         return dataclasses.replace(data, design=(design @ basis).astype(data.values.dtype))
@@ -280,7 +284,7 @@ def _cell_information(covariance: Structure, data: Data) -> Array:
 
 
 def _weighted_size(sizes: Array, coefficients: Array) -> Array:
-    return sizes @ abs(coefficients)
+    return sizes @ namespace(coefficients).abs(coefficients)
 
 
 def _fitted(design: Array, centre: Array, average: Array, slopes: Array) -> Array:

@@ -37,7 +37,7 @@ class Pattern:
     def matched(self, d: int, columns: Names, name: str, square: bool = False) -> "Pattern":
         if self.shape[0] != d:
             raise ValueError(f"{name} has {self.shape[0]} rows, but the data have {d} columns")
-        values = self.array
+        values: Any = self.array
         for axis in range(1 + square):
             values = labels.in_order(values, self.rows, columns, name, axis)
         return Pattern(values.tobytes(), self.shape, None, self.columns)
