@@ -10,8 +10,9 @@ from mvn_jax._data import placement
 from tests.support import assert_close, largest_exchange
 
 N, D = 4 * 1501, 3
-ROWS = with_gaps(autoregressive(N, D, 0.5), 0.1).astype(np.float32)
 DESIGN = np.random.default_rng(1).standard_normal((N, D, 2)).astype(np.float32)
+EFFECTS = [0.5, -0.3]  # without any, a relative error of the coefficients would mean nothing
+ROWS = with_gaps(autoregressive(N, D, 0.5) + DESIGN @ EFFECTS, 0.1).astype(np.float32)
 
 
 def regression(design):

@@ -91,11 +91,24 @@ def observed_gradients(rows, mean, cov):
 
 
 def assert_close(found, wanted, tolerance):
-    """Each array agrees to `tolerance`, relative to its largest entry."""
+    """Each array agrees to `tolerance`, relative to its largest entry.
+
+    That says nothing of much smaller entries. So each also has half as many digits of its own
+    right, unless it is zero or is lost in the rounding of the largest.
+    """
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
         assert np.shape(a) == np.shape(b)
         assert np.isfinite(a).all()
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
+        largest, sized = np.abs(b).max(), np.asarray(b) != 0
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * largest)
+        rounding = 64 * largest * max(_epsilon(a), _epsilon(b))
+        a, b = np.asarray(a, float)[sized], np.asarray(b, float)[sized]
+        np.testing.assert_allclose(a, b, rtol=math.sqrt(tolerance), atol=rounding)
+
+
+def _epsilon(values):
+    dtype = np.asarray(values).dtype
+    return float(jax.numpy.finfo(dtype if jax.numpy.issubdtype(dtype, np.floating) else float).eps)
 
 
 def largest_exchange(program):
