@@ -23,7 +23,8 @@ dose, lags = np.linspace(0, 5, 200)[:, None], abs(np.subtract.outer(range(4), ra
 rows = with_gaps(3 + 0.5 * dose + 2 * autoregressive(200, 4, 0.6), 0.1)
 def build(p):
     return p["level"] + p["slope"] * dose, p["variance"] * jnp.where(lags == 0, 1, p["rho"])
-fit = mvn.fit(rows, mvn.Model(build, {"level": np.zeros(4), "slope": 0.0, "variance": 1.0, "rho": 0.0}))
+init = {"level": np.zeros(4), "slope": 0.0, "variance": 1.0, "rho": 0.0}
+fit = mvn.fit(rows, mvn.Model(build, init))
 mvn.standard_errors(rows, fit)
 """
 FACTORS = """

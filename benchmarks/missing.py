@@ -1,14 +1,12 @@
-"""Fits of incomplete data, preparation included, against R's norm and pystatistics."""
+"""Fits of incomplete data, preparation included, against EM in NumPy and in R's norm."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 import mvn_jax as mvn
-from benchmarks import data, harness
-from benchmarks.external import run_r
-from benchmarks.harness import best_seconds, difference, print_header, print_row, timed
+from benchmarks import data, fitters, harness
+from benchmarks.models import Job, table
 
 # rows, columns, share missing, correlation of neighbours
 CASES = [
@@ -19,51 +17,22 @@ CASES = [
     (25_000, 100, 0.1, 0.5),
     (100_000, 100, 0.1, 0.5),
 ]
-NORM = """
-    prepared <- prelim.norm(x)
-    theta <- em.norm(prepared, showits = FALSE, criterion = 1e-10, maxits = 100000)
-    getparam.norm(prepared, theta)$sigma
-"""
-NORM_COLUMNS = 30  # its own stated limit
+_BATCHED_VALUES = 2**24  # EM in NumPy holds a d x d matrix for each pattern, several times over
 
 
-def against(peer: tuple[Any, ...] | None, seconds: float, fit: mvn.Fit) -> list[str]:
-    if peer is None:
-        return ["", ""]
-    if (error := difference(peer[1], fit.cov)) > 1e-4:
-        raise AssertionError(f"the peer's covariance differs by {error:.1e}")
-    return [f"{peer[0]:.2f}", f"{peer[0] / seconds:.1f}x"]
+def gaps_job(n: int, d: int, share: float, rho: float) -> Job:
+    rows = data.with_gaps(data.autoregressive(n, d, rho), share)
+    rows = rows[~np.isnan(rows).all(axis=1)]
+    peers = fitters.norm(rows)
+    if min(n, 2**d) * d * d <= _BATCHED_VALUES:
+        peers |= fitters.expectation_maximization(rows)
+    return Job(f"{n:,} x {d}, {share:.0%} missing", functools.partial(mvn.fit, rows), peers)
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = harness.options(__doc__).parse_args(argv)
-    pystatistics = None if options.smoke else harness.optional("pystatistics.mvnmle")
-    print(harness.machine())
-    print_header(
-        "Seconds",
-        "data",
-        "missing",
-        "steps",
-        "first call",
-        "warm",
-        "norm",
-        "ratio",
-        "pystatistics",
-        "ratio",
-    )
-    for case, (n, d, share, rho) in enumerate([(200, 3, 0.2, 0.5)] if options.smoke else CASES):
-        rows = data.with_gaps(data.autoregressive(n, d, rho), share)
-        rows = rows[~np.isnan(rows).all(axis=1)]
-        call = functools.partial(mvn.fit, rows)
-        first, fit = timed(call)
-        warm = best_seconds(call, 0 if options.smoke else 3)
-        norm = run_r("norm", NORM, rows) if d <= NORM_COLUMNS else None
-        other = None
-        if pystatistics and case == 0:
-            seconds, result = timed(functools.partial(pystatistics.mlest, rows))
-            other = (seconds, result.sigmahat)
-        cells = [f"{n:,} x {d}", f"{share:.0%}", fit.steps, f"{first:.1f}", f"{warm:.3f}"]
-        print_row([*cells, *against(norm, warm, fit), *against(other, warm, fit)])
+    smoke = harness.options(__doc__).parse_args(argv).smoke
+    cases = [(200, 3, 0.2, 0.5), (200, 3, 0.4, 0.9)] if smoke else CASES
+    table("Gaps", (gaps_job(*case) for case in cases), smoke)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fits of models against their peers, warm, to an equal or higher likelihood."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -133,7 +133,7 @@ def cells(job: Job, budget: float) -> Iterator[Any]:
     yield from (job.name, fit.steps, f"{first:.1f}", milliseconds(warm))
     results = {name: found for name, peer in job.peers.items() if (found := peer(budget))}
     if not results:
-        yield from ("not installed", "", "", "")
+        yield from ("none here", "", "", "")
         return
     peer = min(results, key=lambda name: results[name].seconds)
     gain = fit.log_likelihood - results[peer].result
@@ -143,30 +143,23 @@ def cells(job: Job, budget: float) -> Iterator[Any]:
     yield from (peer, milliseconds(seconds), f"{seconds / warm:.2f}x", f"{gain:+.0e}")
 
 
+def table(title: str, jobs: Iterable[Job], smoke: bool) -> None:
+    print(harness.machine())
+    print_header(title, "fit", "steps", "first call, s", *harness.HEADER, "our gain, nats")
+    for job in jobs:
+        print_row(list(cells(job, 0 if smoke else 1.0)))
+        jax.clear_caches()
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = harness.options(__doc__)
     parser.add_argument(
         "--only", default="", help="only the jobs whose kind holds this, such as factor"
     )
     options = parser.parse_args(argv)
-    print(harness.machine())
-    print_header(
-        "Models",
-        "fit",
-        "steps",
-        "first call, s",
-        "warm, ms",
-        "fastest peer",
-        "ms",
-        "ratio",
-        "our gain, nats",
-    )
-    for make, *sizes in (
-        [(factor_job, 300, 6, 1), (regression_job, 50, 2, 2)] if options.smoke else JOBS
-    ):
-        if options.only in make.__name__:
-            print_row(list(cells(make(*sizes), 0 if options.smoke else 1.0)))
-            jax.clear_caches()
+    chosen = [(factor_job, 300, 6, 1), (regression_job, 50, 2, 2)] if options.smoke else JOBS
+    jobs = (make(*sizes) for make, *sizes in chosen if options.only in make.__name__)
+    table("Models", jobs, options.smoke)
 
 
 if __name__ == "__main__":

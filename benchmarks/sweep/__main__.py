@@ -61,9 +61,12 @@ def summary(records: list[dict[str, Any]]) -> str:
     ratios = [record["ratio"] for record in records]
     firsts = [record["peer_first_call"] / record["first_call"] for record in records]
     losses = [record["ratio"] for record in records if record["is_loss"]]
+    long = [record["ratio"] for record in records if record["peer_seconds"] >= _SHORT] or [np.nan]
     return (
         f"{len(records)} jobs. Warm: median {np.median(ratios):.2f}x, worst {min(ratios):.2f}x; "
-        f"{len(losses)} lose by more than the allowance, the worst at {min(losses, default=1):.2f}x. "
+        f"median {np.median(long):.2f}x where the peer takes {_SHORT * 1e3:.0f} ms or more. "
+        f"{len(losses)} lose by more than the allowance, "
+        f"the worst at {min(losses, default=1):.2f}x. "
         f"First call: median {np.median(firsts):.2f}x, and ours takes a median of "
         f"{np.median([record['first_call'] for record in records]):.2f} s."
     )
