@@ -109,7 +109,7 @@ class Listed(Form):
         """
         xp, stride = namespace(self, table, mask), len(self.spread) + self.widths[-1]
         choice = lists.choose(xp.asarray(mask), len(self.matrices), self.widths[-1])
-        table = table.T / self.spread[:, None]
+        table = lists.rows_last(table) * (1 / self.spread)[:, None]
         pull = self.matrices[0] @ table
 
         def with_width(width: int) -> PyTree:

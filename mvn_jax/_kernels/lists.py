@@ -82,6 +82,13 @@ def _as_bits(flags: Bool[Array, "n d"]) -> Int[Array, "words n"]:
     return namespace(flags).stack([part.sum(axis=1, dtype=np.int32) for part in shifted])
 
 
+def rows_last(table: Float[Array, "n d"]) -> Table:
+    """A real transpose. XLA would only relabel the axes, which slows each product with it."""
+    if isinstance(table, np.ndarray):
+        return table.T
+    return lax.optimization_barrier(table.T.ravel()).reshape(table.shape[::-1])
+
+
 def pairs(lists: Lists, stride: int) -> Int[Array, "pairs n"]:
     """Where each row's submatrix is in a flat matrix with rows of `stride` entries."""
     lower, upper = np.tril_indices(len(lists))

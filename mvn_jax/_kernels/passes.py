@@ -54,9 +54,7 @@ def moments_by_weights(rows: Array, centre: Array, weights: Array) -> Moments:
 
     def on_block(block: PyTree, centre: Array, skip: Any) -> PyTree:
         residuals = Residuals(block[0], centre).without(skip).formed()
-        with_ones = jnp.pad(residuals.T, ((0, 1), (0, 0)), constant_values=1)
-        # Made flat, they are really transposed, so that the products run along the rows.
-        with_ones = lax.optimization_barrier(with_ones.ravel()).reshape(d + 1, -1)
+        with_ones = lists.rows_last(jnp.pad(residuals, ((0, 0), (0, 1)), constant_values=1))
         return lists.outer(with_ones, with_ones) @ block[1], None
 
     def on_shard(shard: PyTree, centre: Array) -> PyTree:
