@@ -83,7 +83,9 @@ def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
         else Optimizer.ours(quasi_newton)
     )
     progress = begin(start, optimizer, local, method.history_length)
-    end = climb(local, literal, progress, options.limits(np.float64), optimizer=optimizer)
+    end = climb(
+        local, literal, progress, options.limits(np.float64), local.origin(), optimizer=optimizer
+    )[0]
     history = History(*(log[: end.steps + 1] for log in end.history))
     distance = float(separation(end.params.mean, end.params.covariance, *target)[0])
     return LiteralRun(

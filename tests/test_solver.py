@@ -33,6 +33,15 @@ def test_many_weakly_informed_parameters_are_not_flat():
     assert (fit.n_parameters, mvn.verify(response, fit).verdict) == (301, "local maximum")
 
 
+@pytest.mark.parametrize("d", [2, 30])
+@pytest.mark.parametrize("slight", [1e-2, 1e-5])
+def test_a_slight_saddle_among_sharp_directions_is_left(d, slight):
+    rows = np.random.default_rng(0).standard_normal((50, d))
+    rows += slight - rows.mean(axis=0)
+    model = mvn.Model(lambda p: (p.at[0].power(2), 1.0), np.zeros(d))
+    assert mvn.fit(rows, model).params[0] ** 2 == pytest.approx(slight, rel=1e-4)
+
+
 def test_entries_that_move_no_cell_are_no_parameters():
     def build(params):
         root = mvn.to_scale_tril(params["raw"])

@@ -108,10 +108,10 @@ def _from_array(values: Array, name: str) -> Numbers:
 def _from_frame(frame: Any) -> Numbers:
     import narwhals as nw
 
-    index = nw.maybe_get_index(frame)
-    if index is not None and any(kind == nw.Object for kind in frame.schema.values()):
+    index, columns, kinds = nw.maybe_get_index(frame), tuple(frame.columns), frame.schema.dtypes()
+    if index is not None and nw.Object in kinds:
         frame = nw.from_native(frame.to_native().convert_dtypes())  # it may hold numbers and None
-    columns, kinds = tuple(frame.columns), list(frame.schema.values())
+        kinds = frame.schema.dtypes()
     others = [
         j
         for j, kind in enumerate(kinds)

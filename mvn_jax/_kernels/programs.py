@@ -17,6 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_PROGRAMS = 48
 # Up to this many values in its matrices, a program takes longer to optimize than to run.
 _SMALL = 2**12
+# jax 0.10 has an older code generator too. It takes half the time, but its passes over gaps twice.
+_MANY_GAPS = 2**21  # n d^2
 
 _compiling_process: list[int] = []
 
@@ -92,7 +94,8 @@ def _jitted(
 
     flat.__name__ = function.__name__
     options: dict[str, Any] = {}
-    if eager and jax.__version_info__ < (0, 11):  # half the time; later releases lack the choice
+    masks = [shape for shape, dtype in shapes if dtype == np.bool_ and len(shape) == 2]
+    if eager and sum(n * d * d for n, d in masks) <= _MANY_GAPS and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     if eager and sum(int(np.prod(shape)) for shape, _ in shapes if len(shape) > 1) <= _SMALL:
         options["xla_backend_optimization_level"] = 0

@@ -1,5 +1,6 @@
 """The one check of curvature: eigenvalues of the Hessian, known only by its products."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mvn_jax._kernels import control, linalg
-from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._kernels.modes import is_staging, is_traced, namespace
 from mvn_jax._kernels.programs import program
 from mvn_jax._likelihood import Data
 from mvn_jax._solve.local import Flat, Local, flatten
@@ -24,6 +25,10 @@ _ALWAYS_DENSE = 40  # or than it does for both ends
 _MOST_LANCZOS_STEPS = 600
 _CHECK_EVERY = 8  # Lanczos steps
 _RISK = 1e-4  # of missing an eigenvalue, for a random start
+# A difference over a step of sqrt(noise) is off by about that step, times the third derivative.
+_DIFFERENCE_ERROR = 100
+_WORST_DIFFERENCE_ERROR = 0.03  # which rules out float32
+_LEAST_NOISE = 1e-12  # in case a model's own function is coarser than it seems
 
 
 class Spectrum(NamedTuple):
@@ -54,7 +59,33 @@ def flatness(gradient_norm: Scalar, noise: Scalar) -> Scalar:
     return (gradient_norm + noise) ** 0.75
 
 
-def curvature(local: Local, data: Data, zero: Scalar, enough: Scalar | None = None) -> Spectrum:
+class Differences(NamedTuple):
+    """Products as differences of the gradient: rough, but they take half the time of autodiff's.
+
+    And a program for the gradient exists already, so the usual eager fit compiles no other.
+    """
+
+    change: Product  # of the loss's gradient with a step
+    noise: Scalar  # of a gradient
+
+    def are_below(self, local: Local, bound: Scalar, most_steps: int) -> bool:
+        """As `_is_below`, with room for their error. A trace would hold the gradient twice."""
+        if is_staging() or is_traced(self.noise):
+            return False
+        length = math.sqrt(max(self.noise, _LEAST_NOISE) * math.sqrt(len(local.origin())))
+        error = _DIFFERENCE_ERROR * length
+        return error < _WORST_DIFFERENCE_ERROR and _is_below(
+            lambda vector: self.change(length * vector) / -length, local, bound - error, most_steps
+        )
+
+
+def curvature(
+    local: Local,
+    data: Data,
+    zero: Scalar,
+    enough: Scalar | None = None,
+    differences: Differences | None = None,
+) -> Spectrum:
     """The spectrum. If it is `enough` to know that it lies below minus that, it may say only so."""
     origin = local.origin()
 
@@ -71,10 +102,12 @@ def curvature(local: Local, data: Data, zero: Scalar, enough: Scalar | None = No
 
     if enough is None:
         return spectrum()
+    bound, steps = Spectrum(-enough, -enough, origin, np.int32(0)), min(count, _MOST_LANCZOS_STEPS)
+    if differences and differences.are_below(local, -enough, steps):
+        return bound
     if count <= _FEW_PARAMETERS:
         return spectrum()._replace(eigenvalues=None)
-    bound = Spectrum(-enough, -enough, origin, np.int32(0))
-    doubt = ~_is_below(product, local, -enough, most_steps=min(count, _MOST_LANCZOS_STEPS))
+    doubt = ~_is_below(product, local, -enough, steps)
     return control.when(doubt, lambda _: spectrum()._replace(eigenvalues=None), bound)
 
 

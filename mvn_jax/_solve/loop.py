@@ -84,9 +84,18 @@ class _Turn(NamedTuple):
 
 @program
 def climb(
-    local: Local, data: Data, progress: Progress, limits: Limits, *, optimizer: Optimizer
-) -> Progress:
-    """Step until the gradient is within the tolerance, a step fails, or `local` wears out."""
+    local: Local,
+    data: Data,
+    progress: Progress,
+    limits: Limits,
+    first_step: Flat,
+    *,
+    optimizer: Optimizer,
+) -> tuple[Progress, Flat]:
+    """Step until the gradient is within the tolerance, a step fails, or `local` wears out.
+
+    It begins `first_step` away from `local`, and also gives the last gradient that it accepted.
+    """
     origin = local.here(data)
     like, dtype = local.information, origin.dtype
     state, travelled = optimizer.init(unflatten(origin, like)), origin
@@ -187,13 +196,14 @@ def climb(
         hidden = jnp.abs(change) <= _value_noise(last.progress, data)
         return jnp.where(hidden, by_slopes <= noise, change < 0)
 
-    # The first turn takes a zero step, so that the likelihood is compiled only once.
+    # The first turn evaluates the start, so that the likelihood is compiled only once.
     here = progress._replace(params=local.params, memory=None)
-    start = _Turn(here, origin, origin, jnp.int32(0), jnp.int32(-1), origin, state, jnp.bool(True))
+    counts = jnp.int32(0), jnp.int32(-1)
+    start = _Turn(here, origin, first_step, *counts, origin, state, jnp.bool(True))
     blank = 2 * (start._replace(state=None),)
     end = control.while_loop(lambda turn: turn.going, turn, start)
     memory = progress.memory and (True, end.state, travelled + end.moved)
-    return end.progress._replace(memory=memory)
+    return end.progress._replace(memory=memory), end.gradient
 
 
 def _status(before: Progress, after: Progress, aim: Array, limits: Limits) -> Array:

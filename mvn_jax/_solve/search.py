@@ -9,7 +9,7 @@ from mvn_jax._kernels import control, rounding
 from mvn_jax._kernels.modes import cast, namespace
 from mvn_jax._likelihood import Data
 from mvn_jax._solve import metric
-from mvn_jax._solve.curvature import WEAK, curvature, derivatives, flatness
+from mvn_jax._solve.curvature import WEAK, Differences, Product, curvature, derivatives, flatness
 from mvn_jax._solve.local import Flat, Local, Model
 from mvn_jax._solve.loop import RUNNING, Limits, Progress, begin, climb
 from mvn_jax._solve.reuse import Optimizer
@@ -83,7 +83,8 @@ def ascend(
 
     def one_round(progress: Progress) -> Progress:
         local = coordinates(model, data, progress.params, sharp=not optimizer.is_ours)
-        return climb(_trusted(local, optimizer), data, progress, limits, optimizer=optimizer)
+        local = _trusted(local, optimizer)
+        return climb(local, data, progress, limits, local.origin(), optimizer=optimizer)[0]
 
     return control.repeat(lambda progress: progress.status == RUNNING, one_round, start)
 
@@ -131,18 +132,23 @@ def _search(
         if local is None or progress.params is not local.params:
             local = coordinates(model, data, progress.params, sharp)
         local = _trusted(local, optimizer)
-        progress = climb(
-            local, data, progress, limits._replace(polish=state.polish), optimizer=optimizer
-        )
+        now = limits._replace(polish=state.polish)
+        progress, gradient = climb(local, data, progress, now, local.origin(), optimizer=optimizer)
         solution = solution._replace(progress=progress, free=local.free, boundary=local.boundary)
         state = state._replace(solution=solution)
         if model.has_one_stationary_point(data):
             return state
         local = dataclasses.replace(local, params=progress.params)
-        converged = progress.status == Status.CONVERGED.value
-        return control.when(
-            converged, lambda state: _judge(model, data, local, state, limits), state
-        )
+
+        def change(step: Flat) -> Flat:
+            no_more = now._replace(max_steps=0 * now.max_steps)
+            end, found = climb(local, data, progress, no_more, step, optimizer=optimizer)
+            return np.where(end.status == Status.NON_FINITE.value, np.nan, found - gradient)
+
+        def judged(state: _State) -> _State:
+            return _judge(model, data, local, state, limits, change)
+
+        return control.when(progress.status == Status.CONVERGED.value, judged, state)
 
     progress = solution.progress._replace(status=np.int32(RUNNING))
     start = _State(solution._replace(progress=progress), np.False_, np.int32(0))
@@ -151,7 +157,9 @@ def _search(
     ).solution
 
 
-def _judge(model: Model, data: Data, local: Local, state: _State, limits: Limits) -> _State:
+def _judge(
+    model: Model, data: Data, local: Local, state: _State, limits: Limits, change: Product
+) -> _State:
     """At a stationary point: stay, come closer, or step off a saddle."""
     progress = state.solution.progress
     xp, norm = namespace(progress), progress.gradient_norm
@@ -159,7 +167,8 @@ def _judge(model: Model, data: Data, local: Local, state: _State, limits: Limits
     # With more curvature than this, the point is within ACCURACY of the maximum.
     needed = xp.minimum((norm + progress.noise) / ACCURACY, 0.1)
     enough = xp.maximum(xp.maximum(WEAK, zero), xp.maximum(needed, model.doubtful_curvature(data)))
-    spectrum = curvature(local, data, zero, enough.astype(norm.dtype))
+    hint = Differences(change, progress.noise)
+    spectrum = curvature(local, data, zero, enough.astype(norm.dtype), hint)
     saddle = spectrum.highest > zero
 
     def step_off(_: Any) -> Any:
