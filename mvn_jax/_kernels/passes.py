@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from mvn_jax._kernels import lists
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
