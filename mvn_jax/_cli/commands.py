@@ -132,8 +132,8 @@ def benchmark(arguments: argparse.Namespace) -> int:
     if arguments.output:
         can_plot = importlib.util.find_spec("matplotlib") is not None
         result.save(arguments.output, plots=can_plot)
-        plots = "and plots" if can_plot else "but no plots, which need mvn-jax[plot],"
-        note(f"Wrote the table, JSON {plots} to {arguments.output}.")
+        plots = "So are the plots." if can_plot else "Plots need the extra mvn-jax[plot]."
+        note(f"The table and JSON are in {arguments.output}. {plots}")
     return 0
 
 
