@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -14,7 +15,8 @@ def test_passes_the_estimator_checks():
     assert sum(result["status"] == "passed" for result in results) > 30
 
 
-def test_agrees_with_empirical_covariance():
+@pytest.mark.parametrize("centred", [False, True])
+def test_agrees_with_empirical_covariance(centred):
     def outputs(estimator):
         estimator.fit(ROWS)
         return (
@@ -23,9 +25,13 @@ def test_agrees_with_empirical_covariance():
             estimator.precision_,
             estimator.score(2 * ROWS),
             estimator.mahalanobis(2 * ROWS),
+            estimator.get_precision(),
+            estimator.error_norm(np.eye(3)),
+            estimator.error_norm(np.eye(3), "spectral", scaling=False, squared=False),
         )
 
-    assert_close(outputs(GaussianMLE()), outputs(EmpiricalCovariance()), 1e-10)
+    ours, theirs = (kind(assume_centered=centred) for kind in (GaussianMLE, EmpiricalCovariance))
+    assert_close(outputs(ours), outputs(theirs), 1e-10)
 
 
 def test_scores_only_the_observed_entries():
