@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,23 +18,12 @@ from benchmarks import data, harness
 from benchmarks.harness import best_seconds, difference, print_header, print_row
 
 COMMAND = "import sys; from mvn_jax._cli import main; sys.exit(main())"
-CHOLESKY_SCRIPT = """
-import jax, jax.numpy as jnp
-jax.jit(jax.grad(lambda a: jnp.linalg.cholesky(a).sum()))(jnp.eye(4)).block_until_ready()
-"""
 PEAK_MEMORY = """
 import atexit, re
 status = lambda: open("/proc/self/status").read()
 atexit.register(lambda: print("peak", re.search(r"VmHWM:\\s*(\\d+)", status())[1]))
 """
 D = 16
-
-
-def process_seconds(code: str, *arguments: object) -> float:
-    start = time.perf_counter()
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def peak_megabytes(code: str, *arguments: object) -> float:
@@ -66,25 +54,6 @@ def write(path: Path, megabytes: float, d: int = D) -> None:
     with open_writer(path, table.schema) as writer:
         while path.stat().st_size < megabytes * 1e6:
             writer.write_table(table)
-
-
-def start_up(folder: Path, runs: int) -> None:
-    path = folder / "small.csv"
-    write(path, 0.03, d=4)
-    rounds = [
-        (
-            process_seconds(CHOLESKY_SCRIPT),
-            process_seconds(COMMAND, "--help"),
-            process_seconds(COMMAND, "fit", path),
-        )
-        for _ in range(runs)
-    ]
-    script, *ours = np.min(rounds, axis=0)
-    print_header(
-        "Start-up", "command", "seconds", "cost, in scripts that jit one Cholesky gradient"
-    )
-    for name, seconds in zip(["mvn-jax --help", "mvn-jax fit, a small CSV"], ours, strict=True):
-        print_row([name, f"{seconds:.2f}", f"{seconds / script:.2f}x"])
 
 
 def reading(folder: Path, megabytes: float) -> None:
@@ -166,6 +135,10 @@ def memory(folder: Path, megabytes: float) -> None:
     calls = {
         "verify, 2,000 x 500": "mvn.verify(sample(2000, 500))",
         "fit, 100,000 x 100, 10% missing": "mvn.fit(with_gaps(sample(100_000, 100), 0.1))",
+        "factor(10) and verify, 200 x 50,000": (
+            "x = factor_rows(200, np.random.default_rng(1).standard_normal((50_000, 10)), 0); "
+            "assert mvn.verify(x, mvn.fit(x, mvn.models.factor(10))).verdict.is_maximum"
+        ),
     }
     for name, code in calls.items():
         print_row([name, f"{peak_megabytes(preamble + code):.0f}"])
@@ -191,13 +164,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--megabytes", type=float, default=1000, help="the memory test also writes ten times this"
     )
-    parts = ["start-up", "reading", "memory", "stream"]
+    parts = ["reading", "memory", "stream"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args(argv)
     print(harness.machine())
     with tempfile.TemporaryDirectory() as name:
-        if "start-up" in options.only:
-            start_up(Path(name), 1 if options.smoke else 5)
         if "reading" in options.only:
             reading(Path(name), 0.1 if options.smoke else options.megabytes)
         if "memory" in options.only and not options.smoke:

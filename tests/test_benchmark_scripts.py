@@ -10,11 +10,13 @@ from benchmarks.convergence.__main__ import main as convergence
 from benchmarks.data import sample
 from tests.support import python
 
+SCRIPTS = ["core", "kernels --only diagonal M-step", "sweep", "missing", "models", "scale"]
 
-@pytest.mark.parametrize("name", ["core", "sweep", "missing", "models", "scale"])
+
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_smoke_run(name):
     """A row gets its ratio only if a peer's result agrees with ours."""
-    lines = python("-m", f"benchmarks.{name}", "--smoke").splitlines()
+    lines = python("-m", *f"benchmarks.{name} --smoke".split()).splitlines()
     ratios = [float(found[1]) for line in lines if (found := re.search(r"\| ([\d.]+)x \|", line))]
     assert len(ratios) >= 2 and np.isfinite(ratios).all()
     assert not [line for line in lines if "failed" in line.lower()]
