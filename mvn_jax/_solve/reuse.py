@@ -36,7 +36,7 @@ class Snapshot:
         self._jaxpr, self._constants = traced.jaxpr, traced.consts
         self._function = None if is_traced(traced.consts) else function
         rules: list[Any] = []
-        key = [_fingerprint(self._jaxpr, rules), *map(jax.tree.structure, (params, self.results))]
+        key = [_equations(self._jaxpr, rules), *map(jax.tree.structure, (params, self.results))]
         if rules:  # they show only in the derivatives
             second = jax.make_jaxpr(_derivative(_derivative(self)))(traced.consts, self.params)
             key.append(_fingerprint(second, []))
@@ -156,24 +156,29 @@ def _settings(value: Any, enclosing: tuple[int, ...], foreign: list[Any]) -> Any
 def _fingerprint(value: Any, rules: list[Any]) -> Hashable:
     """Equal for jaxprs that compute the same, but for the custom derivatives added to `rules`."""
     if hasattr(value, "eqns"):
-        jaxpr = getattr(value, "jaxpr", value)
-        numbers = {var: place for place, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
-
-        def name(var: Any) -> Hashable:
-            return (var.aval, _digest(var.val)) if isinstance(var, core.Literal) else numbers[var]
-
-        parts: list[Any] = [tuple(var.aval for var in numbers)]
-        for equation in jaxpr.eqns:
-            rules += [key for key in equation.params if key == _RULE]
-            options = sorted(item for item in equation.params.items() if item[0] != _RULE)
-            parts += [equation.primitive, *map(name, equation.invars), _fingerprint(options, rules)]
-            numbers |= {var: len(parts) * 1j + place for place, var in enumerate(equation.outvars)}
-        return (*parts, *map(name, jaxpr.outvars), *map(_digest, getattr(value, "consts", ())))
+        constants = getattr(value, "consts", ())
+        return _equations(getattr(value, "jaxpr", value), rules), *map(_digest, constants)
     if isinstance(value, tuple | list):
         return tuple(_fingerprint(item, rules) for item in value)
     if isinstance(value, np.ndarray | jax.Array):
         return _digest(value)
     return value if isinstance(value, Hashable) else object()
+
+
+def _equations(jaxpr: Any, rules: list[Any]) -> Hashable:
+    """The fingerprint without the values of its constants."""
+    numbers = {var: place for place, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def name(var: Any) -> Hashable:
+        return (var.aval, _digest(var.val)) if isinstance(var, core.Literal) else numbers[var]
+
+    parts: list[Any] = [tuple(var.aval for var in numbers)]
+    for equation in jaxpr.eqns:
+        rules += [key for key in equation.params if key == _RULE]
+        options = sorted(item for item in equation.params.items() if item[0] != _RULE)
+        parts += [equation.primitive, *map(name, equation.invars), _fingerprint(options, rules)]
+        numbers |= {var: len(parts) * 1j + place for place, var in enumerate(equation.outvars)}
+    return *parts, *map(name, jaxpr.outvars)
 
 
 def _digest(array: Any) -> Hashable:
