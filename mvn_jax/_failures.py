@@ -13,6 +13,7 @@ from mvn_jax._status import ConvergenceError, NoMaximumError, Status
 from mvn_jax._types import Array, Matrix, Names, Scalar, Vector
 
 _MOST_NAMED_COLUMNS = 2000  # finding those that are collinear takes a dense decomposition
+_VANISHED = 1e-8  # of a column's spread, where the model's mean passes through all its values
 
 
 def explain(problem: Any, fit: Any, options: Any) -> tuple[Status, ValueError]:
@@ -74,7 +75,9 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
     if len(never := np.flatnonzero(marginals.share <= 0)):
         verb, them = _is_it(never)
         yield NoMaximumError(
-            f"{column_list(columns, never)} {verb} never observed. Leave {them} out"
+            f"{column_list(columns, never)} {verb} never observed. Leave {them} out; or, where "
+            f"the columns' places matter, as for lags, choose a model that gives {them} neither a "
+            "mean nor a variance of its own"
         )
     if mean is not None and mean.is_collinear():
         yield _collinear_covariates(mean)
@@ -95,13 +98,10 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
             f"{column_list(columns, apart[0])} are never observed together, so nothing fixes their "
             "covariance. Leave one out, or fit a model that constrains it"
         )
-    which = "some columns"
-    if (
-        fit is not None
-        and fit.width <= _MOST_NAMED_COLUMNS
-        and np.isfinite(fit.scale_tril).all()
-        and fit.sd.ndim == 1
-    ):
+    which, has_one = "some columns", fit is not None and fit.sd.ndim == 1
+    if has_one and 0 < (exact := fit.sd <= _VANISHED * marginals.spread).sum() < fit.width:
+        yield _constant(columns, exact, about_a_mean=True)
+    if has_one and fit.width <= _MOST_NAMED_COLUMNS and np.isfinite(fit.scale_tril).all():
         limit = rounding.singularity_limit(problem.dtype) * linalg.row_norms(fit.scale_tril)
         which = column_list(
             columns, _dependent(fit.scale_tril / np.fmax(limit, marginals.finest)[:, None])

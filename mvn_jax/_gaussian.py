@@ -134,6 +134,7 @@ class Gaussian:
 
     def kl(self, other: "Gaussian") -> Float[Array, "*batch"]:
         """The Kullback-Leibler divergence KL(self || other), in nats."""
+        other = getattr(other, "gaussian", other)  # of a Fit
         order = labels.column_order(other.columns, other.width, self.columns, self.width)
         labels.check_same_rows(
             first=self.index and self.index.labels, other=other.index and other.index.labels

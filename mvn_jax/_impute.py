@@ -40,8 +40,8 @@ def impute(
         raise TypeError(
             "impute takes an array or a frame; for a file, run mvn-jax impute FILE -o OUT"
         )
-    if isinstance(fit, Fit) and not is_traced(fit) and not fit.converged:
-        raise ValueError(f"the fit did not converge: {Status(int(fit.status))}")
+    if isinstance(fit, Fit) and not is_traced(fit):
+        _check_usable(fit)
     gaussian = fit.gaussian if isinstance(fit, Fit) else fit
     table = _columns_of(data, gaussian.columns, "columns")
     labels.check_same_rows(fit=gaussian.index and gaussian.index.labels, data=table.index)
@@ -85,6 +85,16 @@ def impute(
     if not return_sd:
         return _like(data, filled, table, whole=True)
     return _like(data, filled, table, whole=True), _like(data, spread, table, whole=False)
+
+
+def _check_usable(fit: Fit) -> None:
+    if not fit.converged:
+        raise ValueError(f"the fit did not converge: {Status(int(fit.status))}")
+    if fit._flat and fit.missing_cells and (fit._slopes is not None or fit.mean.ndim == 2):
+        raise ValueError(
+            "the observed cells do not identify this regression, so the means of its gaps may be "
+            "arbitrary. verify names the flat parameters; leave those out of the model"
+        )
 
 
 def _by_pattern(values: Any, mean: Any, covariance: Structure) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from mvn_jax._arrays import labels
 from mvn_jax._data import placement
 from mvn_jax._data.placement import to_host
 from mvn_jax._display import tables
-from mvn_jax._kernels import control, linalg
+from mvn_jax._kernels import control, linalg, rounding
 from mvn_jax._kernels.modes import constant, is_staging, is_traced, namespace, plain_rules
 from mvn_jax._kernels.programs import program, python_or_program
 from mvn_jax._kernels.sums import Residuals
@@ -103,7 +103,9 @@ def standard_errors(
         by_hand = report.gap is not None  # both kinds of information agree, and invert by hand
         if not by_hand:
             _check_size(local)
-        model, data = constant((problem.model, problem.data))
+        # The coordinates are only a means, but the errors have derivatives in all the rest.
+        model, data = problem.model, problem.data
+        local = dataclasses.replace(local, params=problem.point, gaussian=model.gaussian)
         errors, steps = (_by_hand if by_hand else _errors)(
             model, data, local, holds, information=information
         )
@@ -156,8 +158,7 @@ def _errors(
     root = linalg.invert_lower(linalg.cholesky(-hessian))
     if information == "sandwich":
         meat, _ = dense_matrix(lambda step: _score_product(local, data, step), local)
-        values, axes = linalg.eigh(root @ meat @ root.T)
-        root = (axes * xp.sqrt(xp.maximum(values, 0))).T @ root
+        root = _semidefinite_root(root @ meat @ root.T).T @ root
     steps = xp.zeros((len(places), len(local.origin())), root.dtype)
     steps = linalg.put(steps, (slice(None), places), root * xp.where(holds, data.n**-0.5, np.nan))
     mean, cov, named = spread_along(model, local, steps)
@@ -167,6 +168,15 @@ def _errors(
         named = jax.tree.map(lambda error, out: xp.where(out, np.nan, error), errors[2], undefined)
         errors = (*errors[:2], named)
     return errors, steps
+
+
+def _semidefinite_root(matrix: Array) -> Array:
+    """Through eigenvectors that are held constant, as those of a repeated value have no slope."""
+    xp, (values, axes) = namespace(matrix), linalg.eigh(constant(matrix))
+    kept = values > len(values) * rounding.epsilon(values.dtype) * values[-1]
+    whitener = kept * axes / xp.sqrt(xp.where(kept, values, 1))
+    near_identity = whitener.T @ matrix @ whitener + xp.diag(~kept)
+    return matrix @ whitener @ linalg.invert_lower(linalg.cholesky(near_identity)).T
 
 
 @program
@@ -239,6 +249,7 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
     1
     """
     for name, result in [("restricted", restricted), ("full", full)]:
+        result.check_single("compare")
         if not result.converged:
             raise ValueError(f"the {name} fit did not converge: {Status(int(result.status))}")
     if not _same_data(restricted, full):

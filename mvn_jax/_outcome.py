@@ -74,7 +74,7 @@ def assemble(problem: Problem, found: Found, options: Options) -> tuple[Fit, Val
         fields["status"], error = _failures.explain(problem, Fit(**fields), options)
     kept = {
         name: fields.pop(name)
-        for name in ("_model", "_point", "_fingerprint", "_saturated", "_boundary")
+        for name in ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")
     }
     names = {name: fields.pop(name) for name in ("model", "columns", "index")}
     result = Fit(**problem.home(fields), **kept, **names)
@@ -118,6 +118,7 @@ def _estimates(problem: Problem, found: Found, options: Options) -> dict[str, An
         "_covariance": estimates.covariance,
         "_slopes": estimates.slopes,
         "_boundary": best.boundary,
+        "_flat": best.flat,
         "_saturated": constant(model).saturated(constant(problem.data)),
         "_model": model,
         "_point": found.params,
@@ -134,7 +135,8 @@ def _never_started(d: int, status: Scalar) -> dict[str, Any]:
         "_covariance": LowRank(nan[:, None], nan),
         "_boundary": nan[:0] > 0,
     }
-    return numbers | nothing | estimates | {"status": status, "steps": 0, "n_parameters": 0}
+    counts = dict.fromkeys(("steps", "n_parameters", "_flat"), 0)
+    return numbers | nothing | estimates | counts | {"status": status}
 
 
 def _distinct_maxima(problem: Problem, found: Found) -> tuple[Maximum, ...]:
@@ -146,10 +148,8 @@ def _distinct_maxima(problem: Problem, found: Found) -> tuple[Maximum, ...]:
         here = Gaussian.of(estimates.mean(), estimates.covariance, problem.dataset.columns)
         same = max(_SAME_MAXIMUM, 100 * found.solutions.progress.noise[start])
         for place, peak in enumerate(maxima):
-            if (
-                peak.log_likelihood / n + values[start] < same
-                and peak.gaussian.kl(here).mean() < same
-            ):
+            is_level = peak.log_likelihood / n + values[start] < same
+            if is_level and (found.solutions.flat[start] or peak.gaussian.kl(here).mean() < same):
                 maxima[place] = peak._replace(starts=peak.starts + 1)
                 break
         else:

@@ -106,6 +106,7 @@ class Fit:
     _covariance: Structure
     _slopes: Array | None  # on named covariates
     _boundary: Array
+    _flat: Scalar  # in how many directions the data say nothing
     _saturated: Any
     _fingerprint: Array  # `compare` knows the data by it
     # For `verify` and `standard_errors`: the model as it was fitted, and its own parameters.
@@ -158,6 +159,7 @@ class Fit:
 
     @property
     def test(self) -> Comparison | None:
+        self.check_single("test")
         if self._saturated is None or not self.converged:
             return None
         value, count = self._saturated
@@ -173,6 +175,13 @@ class Fit:
         places = np.flatnonzero(self._boundary)
         names = self._model.boundary_names(self.params, self.columns) if len(places) else []
         return tuple(names[place] for place in places)
+
+    def check_single(self, what: str) -> None:
+        if is_traced(self) or np.ndim(self.status):
+            raise TypeError(
+                f"{what} is for single, eager fits. Under jit and vmap, the statistic is twice the "
+                "difference of the log_likelihood of two fits"
+            )
 
     def text(self, by_column: Mapping[str, Any] | None = None) -> str:
         """What `print` shows, with more values for each column if they are given."""

@@ -106,7 +106,12 @@ class GaussianMLE(DensityMixin, BaseEstimator):
 
     def _observed(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
         check_is_fitted(self)
-        rows = self._rows(X, reset=False)
+        rows, fit = self._rows(X, reset=False), self.result_
+        if fit._slopes is not None:  # as if each row had the average covariates
+            mean, names = fit._model.mean, list(self.feature_names_in_)
+            places = [names.index(name) for name in mean.names]
+            effect = (rows.take(places, axis=1) - mean.centre) @ fit._slopes
+            rows = np.delete(rows, places, axis=1) - effect
         observed = ~np.isnan(rows)
         return rows, None if observed.all() else observed
 

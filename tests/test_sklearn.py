@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.utils.estimator_checks import check_estimator
 
+import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
 from mvn_jax.sklearn import GaussianMLE
 from tests.support import assert_close, observed_logpdf
@@ -32,6 +34,12 @@ def test_agrees_with_empirical_covariance(centred):
 
     ours, theirs = (kind(assume_centered=centred) for kind in (GaussianMLE, EmpiricalCovariance))
     assert_close(outputs(ours), outputs(theirs), 1e-10)
+
+
+def test_scores_a_regression_on_named_covariates():
+    frame = pd.DataFrame(ROWS, columns=list("axb"))
+    estimator = GaussianMLE(mvn.models.diagonal(mean=mvn.Linear(["x"], intercept=True))).fit(frame)
+    assert estimator.score(frame) * 100 == pytest.approx(estimator.result_.log_likelihood, 1e-12)
 
 
 def test_scores_only_the_observed_entries():

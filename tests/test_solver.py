@@ -10,6 +10,7 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, factor_rows, with_gaps
+from benchmarks.models import process_job
 from tests.support import assert_close, python, shared_path
 
 ROWS = autoregressive(150, 3, 0.5)
@@ -31,6 +32,27 @@ def test_many_weakly_informed_parameters_are_not_flat():
     fit = mvn.fit(response, model)
     assert_close(fit.params[1:], response.reshape(300, 2).mean(axis=1), 1e-7)
     assert (fit.n_parameters, mvn.verify(response, fit).verdict) == (301, "local maximum")
+
+
+@pytest.mark.parametrize("groups", [1500, 2100])
+def test_thousands_of_parameters_in_rough_coordinates(groups):
+    group = np.arange(groups).repeat(2)
+    response = np.random.default_rng(0).standard_normal(2 * groups)
+    fit = mvn.fit(
+        response, mvn.Model(lambda p: (p[1:][group], jnp.exp(p[0])), np.zeros(groups + 1))
+    )
+    assert_close(fit.params[1:], response.reshape(groups, 2).mean(axis=1), 1e-7)
+    assert fit.n_parameters == groups + 1
+
+
+def test_a_gaussian_process_matches_scikit_learn():
+    job = process_job(60)
+    assert job.ours().log_likelihood == pytest.approx(job.peers["scikit-learn"](0).result, rel=1e-8)
+
+
+def test_a_start_from_a_fit_of_another_model():
+    wanted = mvn.fit(ROWS, mvn.models.ar1())
+    assert_close(mvn.fit(ROWS, mvn.models.ar1(), init=mvn.fit(ROWS)).params, wanted.params, 1e-8)
 
 
 @pytest.mark.parametrize("d", [2, 30])

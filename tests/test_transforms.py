@@ -154,3 +154,27 @@ def test_every_call_works_in_the_strict_modes(convert):
 
 def test_fits_of_sharded_rows_and_inside_shard_map():
     assert python("-m", "tests.sharded_fits") == "checked\n"
+
+
+@pytest.mark.parametrize(
+    ("model", "information"),
+    [(None, "observed"), (None, "sandwich"), (mvn.models.ar1(), "expected")],
+)
+def test_standard_errors_have_derivatives(model, information, x64):
+    rows, direction = autoregressive(40, 2, 0.5), np.random.default_rng(3).uniform(size=40)
+
+    def errors(shift):
+        weights = 1 + shift * direction
+        fit = mvn.fit(rows, model, weights=weights)
+        found = mvn.standard_errors(rows, fit, information, weights=weights)
+        return found.cov[0, 1] + found.of(lambda params: params["mean"].sum())
+
+    wanted = (errors(1e-4) - errors(-1e-4)) / 2e-4
+    assert jax.grad(errors)(0.0) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_tests_of_a_batch_of_fits_are_refused_clearly():
+    fits = jax.vmap(mvn.fit)(jnp.asarray(autoregressive(40, 2, 0.5)).reshape(2, 20, 2))
+    for call in (lambda: fits.test, lambda: mvn.compare(fits, fits)):
+        with pytest.raises(TypeError, match="single, eager fits"):
+            call()

@@ -19,7 +19,7 @@ from mvn_jax._kernels.weights import check_weights
 from mvn_jax._summary import Summary
 from mvn_jax._types import Array, Names
 
-_NO_ROWS_IN_A_SUMMARY = "a Summary has no rows to give {}; give them to summarize, or pass the rows"
+_NO_ROWS_IN_A_SUMMARY = "a Summary has no rows to give {}; pass the rows"
 
 
 class Source:

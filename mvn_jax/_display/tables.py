@@ -60,6 +60,8 @@ def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
         f"{counted(fit.n_parameters, 'parameter')}, "
         f"AIC {float(fit.aic):.3f}, BIC {float(fit.bic):.3f}",
     ]
+    if fit._flat:
+        lines.append("not identified: other estimates fit as well, and verify names the parameters")
     if (test := fit.test) is not None:
         lines.append(f"against the unstructured fit: {test}")
     by_column: dict[str, Any] = {"column": names}

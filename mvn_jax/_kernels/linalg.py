@@ -158,7 +158,10 @@ def triangular_root(rows: Float[Array, "*batch n d"]) -> Float[Array, "*batch d 
 
 
 def thin_svd(tall: Float[Array, "*batch d k"]) -> tuple[Array, Array, Array]:
-    """U, s and V^T."""
+    """U, s and V^T. NaN gives NaN."""
+    if isinstance(tall, np.ndarray) and not np.isfinite(tall).all():
+        left, values, right = (np.nan * part for part in thin_svd(np.zeros_like(tall)))
+        return left, values, right
     with serial_unless_large(tall.size):
         return namespace(tall).linalg.svd(tall, full_matrices=False)
 

@@ -23,6 +23,8 @@ RUNNING = -1  # as a status; when the loop returns it, the coordinates have to b
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover
 _MOST_HALVINGS = 60  # after which a step is below the rounding of any parameter
 _ROUNDINGS_IN_A_VALUE = 8
+_ALL_BUT_SINGULAR = 0.01  # from where a climb can reach a matrix that has no coordinates
+_MISLED = 3  # halvings of one step
 _QUICK = 0.7  # of the gradient, left after a step
 
 
@@ -94,7 +96,7 @@ def climb(
 ) -> tuple[Progress, Flat]:
     """Step until the gradient is within the tolerance, a step fails, or `local` wears out.
 
-    It begins `first_step` away from `local`, and also gives the last gradient that it accepted.
+    It begins `first_step` away from `local`, and also gives the last finite gradient, or NaN.
     """
     origin = local.here(data)
     like, dtype = local.information, origin.dtype
@@ -149,7 +151,9 @@ def climb(
         moved = last.moved + last.pending
         # Worn coordinates are only a poorer guide, so ours keep them while they lead on quickly.
         quick = optimizer.is_ours & (last.halvings == 0) & (norm < _QUICK * before.gradient_norm)
-        going = (status == RUNNING) & (quick | (jnp.abs(moved).max() <= local.radius))
+        # Near a singular matrix they wear out within the radius, and then overshoot at every step.
+        misled = (last.taken > 0) & (last.halvings >= _MISLED) & jnp.isfinite(local.radius)
+        going = (status == RUNNING) & (quick | (jnp.abs(moved).max() <= local.radius)) & ~misled
         taken = last._replace(
             progress=after, gradient=gradient, halvings=0, taken=last.taken + 1, moved=moved
         )
@@ -158,6 +162,8 @@ def climb(
         may_halve = ~first & (optimizer.is_ours | jnp.isfinite(local.radius))
         may_halve &= last.halvings < _MOST_HALVINGS
         failure = jnp.where(finite, Status.STALLED.value, Status.NON_FINITE.value)
+        collapsed = first & (before.steps > 0) & (before.singularity > _ALL_BUT_SINGULAR)
+        failure = jnp.where(collapsed, Status.NO_MAXIMUM.value, failure)
         failed = before._replace(status=jnp.where(may_halve, RUNNING, failure))
         halved = last._replace(
             progress=failed, pending=last.pending / 2, halvings=last.halvings + 1
@@ -198,8 +204,8 @@ def climb(
 
     # The first turn evaluates the start, so that the likelihood is compiled only once.
     here = progress._replace(params=local.params, memory=None)
-    counts = jnp.int32(0), jnp.int32(-1)
-    start = _Turn(here, origin, first_step, *counts, origin, state, jnp.bool(True))
+    counts, unknown = (jnp.int32(0), jnp.int32(-1)), jnp.full_like(origin, jnp.nan)
+    start = _Turn(here, unknown, first_step, *counts, origin, state, jnp.bool(True))
     blank = 2 * (start._replace(state=None),)
     end = control.while_loop(lambda turn: turn.going, turn, start)
     memory = progress.memory and (True, end.state, travelled + end.moved)

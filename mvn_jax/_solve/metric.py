@@ -23,7 +23,7 @@ from jaxtyping import Bool, Float
 from mvn_jax._kernels import control, linalg, rounding
 from mvn_jax._kernels.modes import constant, is_traced, namespace
 from mvn_jax._kernels.programs import program
-from mvn_jax._likelihood import Data
+from mvn_jax._likelihood import Data, Rows
 from mvn_jax._solve.local import Flat, Local, flatten, unflatten
 from mvn_jax._types import Array, PyTree, Scalar
 
@@ -83,6 +83,17 @@ def coordinates(gaussian: Gaussian, at: Flat, data: Data, exact: bool, eps: floa
     lengths = control.when(lengths.max() ** 2 > _BEND_DOMINATES, shorten, lengths)
     basis = (moves * scale)[:, None] * (axes * lengths) @ axes.T
     return Coordinates(basis, moves, boundary, xp.maximum(coarseness, lengths.max()))
+
+
+def of_covariance(covariance_of: Any, at: Flat, d: int, exact: bool) -> Coordinates:
+    """For the parameters of a covariance alone, as one complete row sees them."""
+    zeros = np.zeros((1, d), at.dtype)
+    row, eps = Rows(zeros[0, 0] + 1, zeros, zeros[:, 0] + 1), rounding.epsilon(at.dtype)
+    return coordinates(Partial(_centred, covariance_of), at, row, exact, eps)
+
+
+def _centred(covariance_of: Any, params: Flat, data: Data) -> tuple[Array, Any]:
+    return data.values, covariance_of(params)
 
 
 def shift(basis: Array, params: Flat, step: Flat) -> Flat:

@@ -142,8 +142,7 @@ def _search(
 
         def change(step: Flat) -> Flat:
             no_more = now._replace(max_steps=0 * now.max_steps)
-            end, found = climb(local, data, progress, no_more, step, optimizer=optimizer)
-            return np.where(end.status == Status.NON_FINITE.value, np.nan, found - gradient)
+            return climb(local, data, progress, no_more, step, optimizer=optimizer)[1] - gradient
 
         def judged(state: _State) -> _State:
             return _judge(model, data, local, state, limits, change)

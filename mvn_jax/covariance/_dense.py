@@ -36,19 +36,19 @@ class Dense(Structure):
             return super().terms(residuals, mask)
         if self.batch_shape:
             return batches.of_matrices(self.matrix, residuals)
-        return _Inverse(*invert(self.matrix)).terms(residuals)
+        inverse, log_det = invert(self.matrix)
+        return log_det, (self._solve(constant(inverse), residuals) * residuals).sum(axis=-1)
 
     def pooled_total(self, residuals: Pooled) -> Array | None:
         """For a few long rows, as of a Gaussian process, with no product of two large matrices."""
         data = residuals.data
         if self.batch_shape or 4 * len(data.values) > self.width:
             return None
-        rows, (inverse, log_det) = data.values - data.ones * residuals.mean, invert(self.matrix)
-        distances = (self._solve(constant(inverse), rows) * rows).sum(axis=-1)
+        log_det, distances = self.terms(data.values - data.ones * residuals.mean)
         return log_density(data.n * self.width, data.n * log_det, data.weights @ distances)
 
     def form(self) -> Form:
-        return _Inverse(*invert(self.matrix))
+        return _Inverse(*_inverse_and_log_det(self.matrix))
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         """It has no factor that would keep more digits than its own submatrices do."""
@@ -60,13 +60,13 @@ class Dense(Structure):
     def listed(self, widths: Sequence[int]) -> gaps.Listed:
         spread = constant(self.diagonal()) ** 0.5
         corr = (self.matrix + self.matrix.T) / (2 * spread[:, None] * spread)
-        return gaps.Listed.of(corr, *invert(corr), spread, widths)
+        return gaps.Listed.of(corr, *_inverse_and_log_det(corr), spread, widths)
 
     def solve(self, rows: Rows) -> Rows:
         return self._solve(invert(constant(self.matrix))[0], rows)
 
     def _solve(self, inverse: Array, rows: Rows) -> Rows:
-        """Its derivatives cost d^2 for each row, where those of the inverse would cost d^3."""
+        """Its derivatives cost d^2 for each row. Those of the inverse cost d^3, and more digits."""
         if namespace(self, rows) is not jax.numpy:
             return linalg.rows_times(rows, inverse)
         symmetric = (self.matrix + self.matrix.mT) / 2
@@ -143,6 +143,14 @@ class _Inverse(Structure):
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         pull = linalg.rows_times(residuals, self.inverse)
         return self.log_determinant, (pull * residuals).sum(axis=-1)
+
+
+def _inverse_and_log_det(matrix: Array) -> tuple[Array, Array]:
+    """As `invert`, for sums over rows, with derivatives through the Cholesky factor.
+
+    Those cost more. But the rounding of K dS K grows with the condition number to the power 1.5.
+    """
+    return _invert((matrix + matrix.mT) / 2)
 
 
 def invert(matrix: Float[Array, "*batch d d"]) -> tuple[Array, Array]:

@@ -174,7 +174,9 @@ class BuiltIn(Bound):
     def obstacle(self, data: Data) -> Scalar:
         xp, flat = namespace(data.n, self.marginals), self.constant_columns(data)
         none = flat.any() if self.family.has_free_variances else flat.all()
-        none |= (self.marginals.share <= 0).any() | self.mean.is_collinear()
+        if self.family.has_free_variances or self.mean.size(2) > self.mean.size(1):
+            none |= (self.marginals.share <= 0).any()  # it has parameters that nothing informs
+        none |= self.mean.is_collinear()
         own = self.family.obstacle(self, data)
         return xp.where(none & (own != Status.NON_FINITE.value), Status.NO_MAXIMUM.value, own)
 

@@ -19,6 +19,7 @@ from mvn_jax.models._built_in import Family, Frame, Pilot
 from mvn_jax.models._patterns import Pattern
 
 _BLUR, _SHRINK = 0.02, 0.85
+_ABOVE_RIDGE = 30
 _EXACT_PER_COLUMN = 5  # parameters, up to which factoring their information costs a few steps
 
 
@@ -62,7 +63,12 @@ class Graphical(Family):
             information = (first[i] * second[j] + first[j] * second[i]) / norms[:, None]
             ridge = 8 * len(params) * rounding.epsilon(params.dtype)
             root = linalg.cholesky(information + ridge * xp.eye(len(params), dtype=params.dtype))
-            basis = basis[:, None] * linalg.invert_lower(root).T
+            # The information squares the condition number. Where that shows, use its root.
+            basis = control.when(
+                ~(linalg.diagonal(root).min() ** 2 > _ABOVE_RIDGE * ridge),
+                lambda _: metric.of_covariance(self.covariance(d), params, d, exact=True).basis,
+                basis[:, None] * linalg.invert_lower(root).T,
+            )
         return Frame(Partial(metric.shift, basis), np.ones(len(params), np.int8), metric.RADIUS)
 
     def estimates(self, params: Flat, d: int) -> tuple[dict[str, Array], Structure]:

@@ -12,9 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._data.marginals import Marginals
-from mvn_jax._kernels import rounding
 from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Rows
 from mvn_jax._solve import metric
 from mvn_jax._solve.local import Flat
 from mvn_jax._types import Array, Vector
@@ -56,12 +54,8 @@ class Stationary(Family):
 
     def frame(self, params: Flat, marginals: Marginals) -> Frame:
         d = len(marginals.share)
-        zeros = np.zeros((1, d), params.dtype)
-        one_row = Rows(zeros[0, 0] + 1, zeros, zeros[:, 0] + 1)
-        exact, eps = metric.is_cheap(len(params), 16 * d), rounding.epsilon(params.dtype)
-        found = metric.coordinates(
-            Partial(_centred, self.covariance(d)), params, one_row, exact, eps
-        )
+        exact = metric.is_cheap(len(params), 16 * d)
+        found = metric.of_covariance(self.covariance(d), params, d, exact)
         move, information = Partial(metric.shift, found.basis), found.moves.astype(np.int8)
         return Frame(move, information, metric.RADIUS, stretch=found.stretch)
 
@@ -109,7 +103,3 @@ def _covariance(structure: Any, like_spread: Array, like_rho: Array, params: Fla
     count = len(params) - like_rho.size
     spread = like_spread * namespace(params).exp(params[:count])
     return structure(spread, params[count:].reshape(like_rho.shape))
-
-
-def _centred(covariance_of: Any, params: Flat, data: Rows) -> tuple[Array, Structure]:
-    return data.values, covariance_of(params)
