@@ -21,6 +21,7 @@ from mvn_jax._kernels.threads import BLOCK_VALUES, in_threads
 
 _NARROW = 16
 _FEWEST_SAMPLED = 200
+_LEAST_STRIDE = 16  # a sampled row costs up to four others: it is in float64, and on one thread
 _MOST_WHITENED = 1e6  # as an amplification; a scatter matrix then still has four digits
 
 
@@ -95,7 +96,7 @@ def _from_a_sample(values: np.ndarray, weights: np.ndarray | None, rows: int) ->
     """Its mean, exact in a constant column, and its root, if that may save a pass worth saving."""
     d = values.shape[1]
     stride = max(1, rows // (_FEWEST_SAMPLED + 3 * d))
-    is_worth_it = stride >= 4 and values.size >= BLOCK_VALUES
+    is_worth_it = stride >= _LEAST_STRIDE and values.size >= BLOCK_VALUES
     stride = stride if is_worth_it else max(1, rows // _FEWEST_SAMPLED)
     used: Any = slice(None, None, stride) if weights is None else np.flatnonzero(weights)[::stride]
     some = values[used]

@@ -76,10 +76,23 @@ def in_threads(function: Callable[[slice], Any], values: Array) -> list[Any]:
 def by_blocks(function: Callable[[slice], Any], values: Array) -> Any:
     """The joined results for blocks of rows, each of which stays in a core's cache."""
     size = max(BLOCK_VALUES // values.shape[1], 256)
+    with serial_unless_large(min(size, len(values)) * values.shape[1]):
+        first = function(slice(size))
+    if len(values) <= size:
+        return first
+    # Written in place: blocks that were kept until the end would each take fresh pages.
+    joined = jax.tree.map(lambda part: np.empty((len(values), *part.shape[1:]), part.dtype), first)
 
-    def on_share(share: slice) -> list[Any]:
-        start, stop, _ = share.indices(len(values))
-        return [function(slice(at, min(at + size, stop))) for at in range(start, stop or 1, size)]
+    def store(rows: slice, results: Any) -> None:
+        for whole, part in zip(*map(jax.tree.leaves, (joined, results)), strict=True):
+            whole[rows] = part
 
-    parts = [part for share in in_threads(on_share, values) for part in share]
-    return jax.tree.map(lambda *blocks: np.concatenate(blocks), *parts)
+    def on_share(share: slice) -> None:
+        start, stop, _ = share.indices(len(values) - size)
+        for at in range(size + start, size + stop, size):
+            rows = slice(at, min(at + size, size + stop))
+            store(rows, function(rows))
+
+    store(slice(size), first)
+    in_threads(on_share, values[size:])
+    return joined
