@@ -8,7 +8,8 @@ import optax
 
 from mvn_jax import _outcome
 from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import cast, constant, is_traced, namespace, plain_rules
+from mvn_jax._kernels.blocks import members_in_turn
+from mvn_jax._kernels.modes import cast, constant, is_staging, is_traced, namespace, plain_rules
 from mvn_jax._kernels.programs import python_or_program
 from mvn_jax._likelihood import Data
 from mvn_jax._options import Options
@@ -17,7 +18,7 @@ from mvn_jax._results import Fit
 from mvn_jax._solve.implicit import at_maximum
 from mvn_jax._solve.loop import Limits
 from mvn_jax._solve.search import Method, Solution, solve
-from mvn_jax._types import PyTree
+from mvn_jax._types import PyTree, Scalar
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
 
@@ -113,6 +114,27 @@ def estimate(
         return _outcome.Found(blocked)
     # In a batch, a fit that cannot succeed must not hold up the others.
     limits = limits._replace(max_steps=xp.where(blocked, 0, limits.max_steps))
+    search: Any = functools.partial(_from_each_start, method=method, starts=starts)
+    # A few like steps on a summary gain from a batch. A user's optimizer may close over the batch.
+    in_step = data.is_reduced and model.has_one_stationary_point(data)
+    if is_staging() and not in_step and method.optimizer is None:
+        search = members_in_turn(search)
+    solutions, count = search(model, data, init, limits)
+    best = control.pick(solutions, _best(solutions))
+    status = xp.where(blocked, blocked, best.progress.status)
+    params, value = best.progress.params, best.progress.value
+    if is_traced(live):
+        params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
+    return _outcome.Found(
+        status, best, params, -value * live[1].n, live[0].estimates(params), solutions, count
+    )
+
+
+def _from_each_start(
+    model: Bound, data: Data, init: PyTree, limits: Limits, *, method: Method, starts: int | None
+) -> tuple[Solution, Scalar]:
+    """The stacked solutions, and how many there are."""
+    xp = namespace(model.marginals)
     may_climb = (limits.max_steps > 0) & (method.optimizer is None)
     first = cast(model.start(data, init, may_climb), data.values.dtype)
     most = starts or model.most_starts(data)
@@ -135,15 +157,7 @@ def estimate(
         agrees = latest.converged & (apart < _SAME_VALUE + latest.progress.noise)
         return xp.where((index > 0) & ~agrees, most, _FEW_STARTS * doubt)
 
-    solutions, count = control.collect(from_start, wanted, most)
-    best = control.pick(solutions, _best(solutions))
-    status = xp.where(blocked, blocked, best.progress.status)
-    params, value = best.progress.params, best.progress.value
-    if is_traced(live):
-        params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
-    return _outcome.Found(
-        status, best, params, -value * live[1].n, live[0].estimates(params), solutions, count
-    )
+    return control.collect(from_start, wanted, most)
 
 
 def _best(solutions: Solution) -> Any:

@@ -16,7 +16,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mvn_jax._kernels import control
-from mvn_jax._kernels.gradients import unopened
+from mvn_jax._kernels.gradients import joined, unopened
+from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._types import Array, PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
@@ -89,6 +90,34 @@ def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
     if rows.size < _ACCELERATOR_VALUES and jax.default_backend() == "cpu":
         return run(True)
     return lax.platform_dependent(cpu=lambda: run(True), default=lambda: run(False))
+
+
+def members_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Under `vmap` a CPU takes one member at a time, with its own caches, branches and loops."""
+    batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: function(*arguments))
+
+    @batchable.def_vmap
+    @plain_rules
+    def rule(size: int, batched: Any, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        def run(on_cpu: bool) -> PyTree:
+            if on_cpu and not control.is_sharded(arguments):
+                return over_members(batchable, batched, arguments, lax.map)
+            return over_members(function, batched, arguments)
+
+        results = by_platform(run, max(jax.tree.leaves(arguments), key=jnp.size))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return batchable
+
+
+def over_members(function: Any, batched: PyTree, arguments: PyTree, loop: Any = None) -> PyTree:
+    """For a batching rule: `function` of each member, by `vmap` unless there is a `loop`."""
+    mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
+
+    def of_member(member: PyTree) -> PyTree:
+        return function(*joined(member, arguments))
+
+    return loop(of_member, mapped) if loop else jax.vmap(of_member)(mapped)
 
 
 def over_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:

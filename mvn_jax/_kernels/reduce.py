@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from mvn_jax._kernels import control, passes, rounding
-from mvn_jax._kernels.blocks import by_platform, exceeds, map_shards, sum_shards
+from mvn_jax._kernels.blocks import exceeds, map_shards, members_in_turn, over_members, sum_shards
 from mvn_jax._kernels.forms import count_of
-from mvn_jax._kernels.gradients import joined, nonzero
+from mvn_jax._kernels.gradients import nonzero
 from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
 from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._kernels.sums import Residuals
@@ -94,15 +94,9 @@ _batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: _by_passes(
 @plain_rules
 def _batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, tuple[bool, bool]]:
     """Weights alone vary in a bootstrap or a mixture, and may then share one pass."""
-    mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
     (rows, weights, n), (length, d) = arguments, arguments[0].shape[-2:]
-
-    def one_by_one(on_cpu: bool) -> Any:
-        if on_cpu and exceeds(length * d, _CACHED_VALUES) and not control.is_sharded(arguments):
-            return lax.map(lambda member: _batchable(*joined(member, arguments)), mapped)
-        return jax.vmap(lambda member: _by_passes(*joined(member, arguments)))(mapped)
-
-    separately = functools.partial(by_platform, one_by_one, rows)
+    one = members_in_turn(_by_passes) if exceeds(length * d, _CACHED_VALUES) else _by_passes
+    separately = functools.partial(over_members, one, batched, arguments)
     if list(batched) != [False, True, True] or d > min(size, _SHARED_COLUMNS):
         return separately(), (True, True)
     centre = _sample_mean(rows, weights.sum(axis=0), n.dtype)
