@@ -1,4 +1,4 @@
-"""Whole commands in fresh processes: start-up, large files, peak memory, and a billion rows."""
+"""Whole commands in fresh processes: large files, peak memory, and a billion rows."""
 
 import subprocess
 import sys
