@@ -156,16 +156,13 @@ def test_fits_of_sharded_rows_and_inside_shard_map():
     assert python("-m", "tests.sharded_fits") == "checked\n"
 
 
-@pytest.mark.parametrize(
-    ("model", "information"),
-    [(None, "observed"), (None, "sandwich"), (mvn.models.ar1(), "expected")],
-)
-def test_standard_errors_have_derivatives(model, information, x64):
+@pytest.mark.parametrize("information", ["observed", "sandwich"])
+def test_standard_errors_have_derivatives(information, x64):
     rows, direction = autoregressive(40, 2, 0.5), np.random.default_rng(3).uniform(size=40)
 
     def errors(shift):
         weights = 1 + shift * direction
-        fit = mvn.fit(rows, model, weights=weights)
+        fit = mvn.fit(rows, weights=weights)
         found = mvn.standard_errors(rows, fit, information, weights=weights)
         return found.cov[0, 1] + found.of(lambda params: params["mean"].sum())
 

@@ -84,9 +84,9 @@ def check(mesh, axis):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_enable_x64", True)
-    kind, layout = AxisType[sys.argv[1]], sys.argv[2]
-    shape, names = ((2, 4), ("model", "rows")) if layout == "grid" else ((8,), ("rows",))
-    mesh = jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
-    with jax.set_mesh(mesh) if layout == "current" else contextlib.nullcontext():
+    # sharded_fits.py has meshes of one axis, and the other pairings of kind and `set_mesh`.
+    kind = AxisType[sys.argv[1]]
+    mesh = jax.make_mesh((2, 4), ("model", "rows"), axis_types=(kind, kind))
+    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
         check(mesh, "rows")
     print("checked")
