@@ -19,6 +19,10 @@ _VANISHED = 1e-8  # of a column's spread, where the model's mean passes through 
 def explain(problem: Any, fit: Any, options: Any) -> tuple[Status, ValueError]:
     """Why a fit failed. That may show that it had no maximum to find."""
     status, started = fit.status, fit._model is not None
+    if started and status in (Status.NO_MAXIMUM, Status.PRECISION_LIMIT) and fit.sd.ndim == 1:
+        exact = fit.sd <= _VANISHED * problem.model.marginals.spread
+        if 0 < exact.sum() < fit.width:
+            return Status.NO_MAXIMUM, _constant(fit.columns, exact, about_a_mean=True)
     if status == Status.NO_MAXIMUM or not started:
         return status, obstacle_error(status, problem, fit if started else None)
     # With a model of the user's, only a failure shows that a constant column is the obstacle.
@@ -99,8 +103,6 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
             "covariance. Leave one out, or fit a model that constrains it"
         )
     which, has_one = "some columns", fit is not None and fit.sd.ndim == 1
-    if has_one and 0 < (exact := fit.sd <= _VANISHED * marginals.spread).sum() < fit.width:
-        yield _constant(columns, exact, about_a_mean=True)
     if has_one and fit.width <= _MOST_NAMED_COLUMNS and np.isfinite(fit.scale_tril).all():
         limit = rounding.singularity_limit(problem.dtype) * linalg.row_norms(fit.scale_tril)
         which = column_list(

@@ -31,12 +31,18 @@ def spread_along(
 
     values, change = jax.linearize(outputs, local.here(model, steps))
 
-    def add(index: Array, total: PyTree) -> PyTree:  # unlike a square, hypot cannot overflow
+    def add(index: Array, total: PyTree) -> PyTree:
         return jax.tree.map(
-            jnp.hypot, total, change(control.varying_like(steps[index], (model, local)))
+            _hypot, total, change(control.varying_like(steps[index], (model, local)))
         )
 
     return control.fori_loop(len(steps), add, jax.tree.map(jnp.zeros_like, values))
+
+
+def _hypot(a: Array, b: Array) -> Array:
+    """Unlike a square it cannot overflow. At zero, JAX's own has a NaN derivative in 0.12."""
+    is_zero = (a == 0) & (b == 0)
+    return jnp.where(is_zero, 0, jnp.hypot(jnp.where(is_zero, 1, a), b))
 
 
 @program
