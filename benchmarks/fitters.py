@@ -23,7 +23,6 @@ class Fitted(NamedTuple):
 
 
 Fitter = Callable[[float], Fitted | None]  # of a time budget; None if it is not installed
-_installed = functools.cache(optional)
 
 
 def timing(call: Callable[[], Any], score: Callable[[Any], Any] = lambda result: result) -> Fitter:
@@ -44,7 +43,7 @@ def scored(rows: np.ndarray) -> Callable[[Any], Any]:
 
 
 def factor_analysis(rows: np.ndarray, k: int) -> dict[str, Fitter]:
-    sklearn = _installed("sklearn.decomposition")
+    sklearn = optional("sklearn.decomposition")
 
     def score(found: Any) -> Any:
         return scored(rows)((found.mean_, mvn.LowRank(found.components_.T, found.noise_variance_)))
@@ -121,7 +120,7 @@ def neighbourhood_regressions(rows: np.ndarray, adjacency: np.ndarray) -> dict[s
 
 
 def gaussian_process(row: np.ndarray, places: np.ndarray) -> dict[str, Fitter]:
-    if not (sklearn := _installed("sklearn.gaussian_process")):
+    if not (sklearn := optional("sklearn.gaussian_process")):
         return {}
     kernel = (
         sklearn.kernels.ConstantKernel() * sklearn.kernels.RBF() + sklearn.kernels.WhiteKernel()

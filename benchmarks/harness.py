@@ -1,6 +1,7 @@
 """Time several ways of computing one result in the same run, and print the ratios."""
 
 import argparse
+import functools
 import importlib
 import os
 import platform
@@ -22,6 +23,7 @@ def options(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+@functools.cache
 def optional(module: str) -> ModuleType | None:
     """A peer's module, or None with a note if it is not installed."""
     try:

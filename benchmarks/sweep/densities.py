@@ -17,7 +17,6 @@ from benchmarks.sweep.draws import Draw, Job, described, formula
 DENSE = {"cov": "covariance_matrix", "scale_tril": "scale_tril", "precision": "precision_matrix"}
 STRUCTURES = {"Diagonal": mvn.Diagonal, "LowRank": mvn.LowRank, "Kronecker": mvn.Kronecker}
 _COMPONENTS = 8
-_installed = functools.cache(optional)
 
 
 def density_job(draw: Draw, gradient: bool) -> Job:
@@ -59,7 +58,7 @@ def density_job(draw: Draw, gradient: bool) -> Job:
         name: bound(_summed(density) if gradient else _per_row(density))
         for name, density in _jax_peers(kind, layout, gradient).items()
     }
-    if mask is None and kind != "Kronecker" and (torch := _installed("torch")):
+    if mask is None and kind != "Kronecker" and (torch := optional("torch")):
         peers["torch"] = _in_torch(torch, kind, gradient, *arguments)
     if kind == "cov" and not layout and not gradient:
         host = jax.device_get((rows, mean, params[0]))
@@ -128,7 +127,7 @@ def _jax_peers(kind: str, layout: str, gradient: bool) -> dict[str, Callable[...
         return normal.log_prob(rows.reshape(-1, *shape))
 
     peers = {"jax.scipy": scipy_like} if kind in (*DENSE, "Diagonal") or layout else {}
-    if layout != "gaps" and (numpyro := _installed("numpyro.distributions")):
+    if layout != "gaps" and (numpyro := optional("numpyro.distributions")):
         peers["NumPyro"] = in_numpyro
     if layout == "a matrix per row" and gradient:  # all at once, batched LAPACK can deadlock
         return {name: _in_batches(density) for name, density in peers.items()}

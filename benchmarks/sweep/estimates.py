@@ -1,6 +1,5 @@
 """`closed_form`, `impute`, and the methods of a `Gaussian`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,12 +12,10 @@ from benchmarks.harness import optional
 from benchmarks.peers import bind
 from benchmarks.sweep.draws import Draw, Job, described, formula
 
-_installed = functools.cache(optional)
-
 
 def in_container(draw: Draw, rows: np.ndarray) -> tuple[str, Any]:
     name = draw.one("NumPy", "NumPy", "Fortran order", "pandas", "polars", "JAX")
-    if name in ("pandas", "polars") and (library := _installed(name)):
+    if name in ("pandas", "polars") and (library := optional(name)):
         return name, library.DataFrame(rows, **{"orient": "row"} if name == "polars" else {})
     convert = {"Fortran order": np.asfortranarray, "JAX": jnp.asarray}
     return (name, convert[name](rows)) if name in convert else ("NumPy", rows)

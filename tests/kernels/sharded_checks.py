@@ -1,8 +1,6 @@
 """Run by test_blocks.py, in a process of its own because the device count is fixed at start-up."""
 
 import contextlib
-import math
-import re
 import sys
 
 import jax
@@ -12,12 +10,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
 from mvn_jax import reference
-from tests.support import assert_close
+from tests.support import assert_close, largest_exchange
 
 N, D = 8 * 9_001, 33  # a shard has more rows than a collective may carry numbers
-COLLECTIVES = (
-    r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\("
-)
 
 
 def check(mesh, axis):
@@ -69,9 +64,7 @@ def check(mesh, axis):
     for case, (function, wanted) in enumerate(cases):
         program = jax.jit(function).lower(x, w).compile()
         assert_close(program(x, w), wanted, 1e-10)
-        for shapes in re.findall(COLLECTIVES, program.as_text()):
-            for shape in re.findall(r"\[([\d,]+)\]", shapes):
-                assert math.prod(map(int, shape.split(","))) <= 8 * D * D, (case, shapes)
+        assert largest_exchange(program) <= 8 * D * D, case
 
     fit = mvn.fit(x, weights=np.ones(N))
     assert_close(fit.cov, wanted_cov, 1e-10)
