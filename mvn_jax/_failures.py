@@ -26,9 +26,9 @@ def explain(problem: Any, fit: Any, options: Any) -> tuple[Status, ValueError]:
     if status == Status.NO_MAXIMUM or not started:
         return status, obstacle_error(status, problem, fit if started else None)
     # With a model of the user's, only a failure shows that a constant column is the obstacle.
-    if status != Status.OUT_OF_STEPS and np.isfinite(fit.gradient_norm):
+    if fit.model == "custom" and status != Status.OUT_OF_STEPS and np.isfinite(fit.gradient_norm):
         constant = problem.model.constant_columns(problem.data)
-        if constant.any() and fit.model == "custom":
+        if constant.any():
             return Status.NO_MAXIMUM, _constant(fit.columns, constant)
     return status, ConvergenceError(_loop_message(problem, fit, options))
 

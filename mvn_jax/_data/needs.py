@@ -34,6 +34,10 @@ class Needs(NamedTuple):
             return False
         return n <= d or d > MOST_DENSE_COLUMNS or (d >= self.wide and n * d <= _MOST_KEPT_VALUES)
 
+    def takes_summary(self, n: int, d: int) -> bool:
+        """Whether so many complete rows are reduced to their summary."""
+        return not (self.own_rows(d) or self.keeps_rows(n, d))
+
     def check_width(self, d: int, n: int) -> None:
         most = MOST_DENSE_COLUMNS if self.is_dense else MOST_COLUMNS
         if d <= most:

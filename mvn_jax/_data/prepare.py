@@ -18,7 +18,7 @@ from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.marginals import describe
 from mvn_jax._data.needs import Needs, always, never
 from mvn_jax._data.placement import Home, float_type, float_type_of, to_host
-from mvn_jax._data.reader import NO_ROWS, Reader
+from mvn_jax._data.reader import NO_ROWS, ONLY_A_SUMMARY, Reader
 from mvn_jax._data.sources import Source, check_length
 from mvn_jax._kernels.modes import is_traced
 from mvn_jax._kernels.reduce import summarize_rows
@@ -73,7 +73,7 @@ def traced_dataset_of(source: Source, needs: Needs) -> Dataset:
         (summary,) = source.pieces()
         assert isinstance(summary, Summary)
         if needs.own_rows(len(summary.mean)):
-            raise ValueError("this needs the rows themselves, which a Summary does not have")
+            raise ValueError(ONLY_A_SUMMARY)
         return _of_summary(summary, source, needs, float_type(summary.root))
     dtype = float_type_of(data)
     known = not is_traced((data, source.mask, source.design))
@@ -89,7 +89,7 @@ def traced_dataset_of(source: Source, needs: Needs) -> Dataset:
     rows = rows.with_gaps_masked() if has_gaps else rows
     n, d = rows.values.shape
     needs.check_width(d, n)
-    if rows.mask is None and not (needs.own_rows(d) or needs.keeps_rows(n, d)):
+    if rows.mask is None and needs.takes_summary(n, d):
         return _of_summary(rows.summarized(), source, needs, dtype)
     centred, counts = arrange.from_device(*rows, dtype=dtype)
     patterns = 1 if rows.mask is None else None
@@ -138,7 +138,7 @@ def _from_devices(source: Source, needs: Needs, sample_values: int) -> Dataset |
     needs.check_width(d, n)
     spans_hosts = not rows.values.is_fully_addressable
     facts: dict[str, Any] = {"home": home, "pieces": rows.chunks, "is_shared": spans_hosts}
-    if rows.mask is None and not (needs.own_rows(d) or needs.keeps_rows(n, d)):
+    if rows.mask is None and needs.takes_summary(n, d):
         with jax.default_device(home.device):
             summary = rows.summarized()
         if _is_finite(summary):
@@ -207,7 +207,7 @@ def _with_traced_weights(source: Source, needs: Needs, dtype: Any) -> Dataset:
     leading = source.leading
     n, d = rows.values[:, leading:].shape
     in_place, facts = needs.own_rows(d), {"columns": rows.columns}
-    if not (has_gaps or in_place or needs.keeps_rows(n, d)):
+    if not has_gaps and needs.takes_summary(n, d):
         summary, centre = weighted.centred_summary()
         mean = summary.mean + np.pad(centre[:leading], (0, d))  # covariates are not centred
         data, anchor = arrange.from_summary(dataclasses.replace(summary, mean=mean), leading, dtype)

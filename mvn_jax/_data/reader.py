@@ -16,6 +16,7 @@ from mvn_jax._kernels.sums import count_by_row
 from mvn_jax._summary import Summary
 from mvn_jax._types import Names
 
+ONLY_A_SUMMARY = "this needs the rows themselves, which a Summary does not have"
 NO_ROWS = "the data are empty: no row has a value and a positive weight"
 _LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum
 
@@ -50,7 +51,7 @@ class Reader:
             if isinstance(piece, Chunk):
                 self._add_chunk(piece, d)
             elif self.in_place:
-                raise ValueError("this needs the rows themselves, which a Summary does not have")
+                raise ValueError(ONLY_A_SUMMARY)
             else:
                 self.has_all_rows, self.samples = False, []  # no sample would stand for these rows
                 self._add_summary(to_host(piece))
@@ -79,7 +80,7 @@ class Reader:
 
     def _add_chunk(self, chunk: Chunk, d: int) -> None:
         self._sample(chunk)
-        keeps = self.in_place or self.needs.keeps_rows(self.seen_rows + len(chunk.values), d)
+        keeps = not self.needs.takes_summary(self.seen_rows + len(chunk.values), d)
         if not keeps and not self.missing_cells:
             self._reduce_complete_rows()
         if not keeps and (summary := chunk.summarized()) is not None:
