@@ -3,8 +3,6 @@ from . import models as models
 from . import reference as reference
 from ._benchmark.report import Benchmark as Benchmark
 from ._benchmark.suite import benchmark as benchmark
-from ._cholesky import from_scale_tril as from_scale_tril
-from ._cholesky import to_scale_tril as to_scale_tril
 from ._data.dataset import Dataset as Dataset
 from ._density import log_likelihood as log_likelihood
 from ._density import logpdf as logpdf
@@ -20,10 +18,12 @@ from ._inference import compare as compare
 from ._inference import standard_errors as standard_errors
 from ._io.table import Table as Table
 from ._io.table import read as read
+from ._kernels.cholesky import from_scale_tril as from_scale_tril
+from ._kernels.cholesky import to_scale_tril as to_scale_tril
 from ._natural_gradient import natural_gradient as natural_gradient
-from ._problem import prepare as prepare
 from ._results import Fit as Fit
 from ._results import Report as Report
+from ._solve.problem import prepare as prepare
 from ._status import ConvergenceError as ConvergenceError
 from ._status import NoMaximumError as NoMaximumError
 from ._status import Status as Status

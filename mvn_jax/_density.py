@@ -12,13 +12,13 @@ from jaxtyping import Float
 
 from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.numbers import Numbers, as_numbers
-from mvn_jax._kernels.modes import namespace, plain_rules, stored
-from mvn_jax._kernels.programs import refuse_forked_child
+from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._kernels.weights import check_weights, validity
-from mvn_jax._likelihood import log_density
+from mvn_jax._runtime.modes import namespace, plain_rules, stored
+from mvn_jax._runtime.programs import refuse_forked_child
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Structure, _broadcast, as_structure
 from mvn_jax.covariance._base import log_densities
 

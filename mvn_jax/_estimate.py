@@ -6,16 +6,16 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mvn_jax import _failures
-from mvn_jax._data.placement import send_home
 from mvn_jax._data.prepare import summary_of
 from mvn_jax._data.reader import NO_ROWS
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import constant, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import constant, is_traced, namespace, plain_rules
+from mvn_jax._runtime.placement import send_home
+from mvn_jax._runtime.types import Array, Scalar, pytree
+from mvn_jax._solve import failures
 from mvn_jax._status import Status
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array, Scalar, pytree
 from mvn_jax.covariance import Cholesky
 
 
@@ -81,7 +81,7 @@ def _error(status: Status, summary: Summary) -> ValueError:
     if not summary.rows:
         return ValueError(NO_ROWS)
     if status == Status.NON_FINITE:
-        return _failures.rounding_error(status, summary.root.dtype)
+        return failures.rounding_error(status, summary.root.dtype)
     magnitude = rounding.magnitudes(summary.mean, linalg.row_norms(summary.root))
     finest = rounding.resolution(summary.epsilon) * magnitude
-    return _failures.singular_error(summary.root, summary.rows, 1, finest, summary.columns)
+    return failures.singular_error(summary.root, summary.rows, 1, finest, summary.columns)

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import optax
 
-from mvn_jax import _outcome
-from mvn_jax._kernels import control
+from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels.blocks import members_in_turn
-from mvn_jax._kernels.modes import cast, constant, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.programs import python_or_program
-from mvn_jax._likelihood import Data
-from mvn_jax._options import Options
-from mvn_jax._problem import Given, obstacle, pose
 from mvn_jax._results import Fit
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import cast, constant, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.programs import python_or_program
+from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._solve import outcome
 from mvn_jax._solve.implicit import at_maximum
 from mvn_jax._solve.loop import Limits
+from mvn_jax._solve.options import Options
+from mvn_jax._solve.problem import Given, obstacle, pose
 from mvn_jax._solve.search import Method, Solution, solve
-from mvn_jax._types import PyTree, Scalar
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
 
@@ -84,7 +84,7 @@ def fit(
             starts=options.starts,
         )
         finer = None if problem.is_traced or found.is_accurate else problem.dataset.finer
-        result, error = _outcome.assemble(problem, found, options)
+        result, error = outcome.assemble(problem, found, options)
     if finer is not None:  # rows on an accelerator, for which float32 was not enough
         settings: Any = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
         return fit(finer(), model, optimizer=optimizer, init=init, throw=throw, **settings)
@@ -103,7 +103,7 @@ def estimate(
     *,
     method: Method,
     starts: int | None,
-) -> _outcome.Found:
+) -> outcome.Found:
     """The best maximum that the starts lead to, as a differentiable function of model and data.
 
     Python runs this, unless any argument is traced, as the `tracers` in an optimizer are.
@@ -111,7 +111,7 @@ def estimate(
     live, (model, data, init, limits) = (model, data), constant((model, data, init, limits))
     xp, blocked = namespace(model.marginals), obstacle(model, data)
     if not is_traced(blocked) and blocked:
-        return _outcome.Found(blocked)
+        return outcome.Found(blocked)
     # In a batch, a fit that cannot succeed must not hold up the others.
     limits = limits._replace(max_steps=xp.where(blocked, 0, limits.max_steps))
     search: Any = functools.partial(_from_each_start, method=method, starts=starts)
@@ -125,7 +125,7 @@ def estimate(
     params, value = best.progress.params, best.progress.value
     if is_traced(live):
         params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
-    return _outcome.Found(
+    return outcome.Found(
         status, best, params, -value * live[1].n, live[0].estimates(params), solutions, count
     )
 

@@ -13,13 +13,13 @@ from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.moments import checked_moments
 from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._arrays.wording import listing
-from mvn_jax._data.placement import host_float64, to_host
+from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.modes import is_traced, namespace, plain_rules
-from mvn_jax._kernels.programs import in_place, program
-from mvn_jax._kernels.threads import by_blocks
-from mvn_jax._likelihood import log_density
-from mvn_jax._types import Array, Names, PyTree
+from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.placement import host_float64, to_host
+from mvn_jax._runtime.programs import in_place, program
+from mvn_jax._runtime.threads import by_blocks
+from mvn_jax._runtime.types import Array, Names, PyTree
 from mvn_jax.covariance import Structure, as_structure
 from mvn_jax.covariance._base import log_densities, squared_distances
 

@@ -8,16 +8,16 @@ import numpy as np
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import Numbers, as_frame
 from mvn_jax._arrays.wording import column_label
-from mvn_jax._data import placement
 from mvn_jax._data.patterns import pattern_keys
 from mvn_jax._data.sources import as_table, is_path
 from mvn_jax._gaussian import Gaussian, draw, residuals, scoped
 from mvn_jax._io.table import Table
-from mvn_jax._kernels.modes import is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.programs import in_place
 from mvn_jax._results import Fit
+from mvn_jax._runtime import placement
+from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.programs import in_place
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Structure
 
 _FREQUENT = 100  # rows of a pattern, for which a regression of its own is worth its overhead

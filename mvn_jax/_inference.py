@@ -9,23 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mvn_jax import _checks
 from mvn_jax._arrays import labels
-from mvn_jax._data import placement
-from mvn_jax._data.placement import to_host
+from mvn_jax._audit import checks
+from mvn_jax._data.likelihood import Data
 from mvn_jax._display import tables
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.programs import program, python_or_program
+from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._likelihood import Data
-from mvn_jax._problem import Given, pose_at
 from mvn_jax._results import Comparison, Fit
+from mvn_jax._runtime import control, placement
+from mvn_jax._runtime.modes import constant, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.placement import to_host
+from mvn_jax._runtime.programs import program, python_or_program
+from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._solve.curvature import dense_matrix, derivatives
 from mvn_jax._solve.local import Flat, Local, flatten, unflatten
-from mvn_jax._spread import pulled_back, spread_along
+from mvn_jax._solve.problem import Given, pose_at
+from mvn_jax._solve.spread import pulled_back, spread_along
 from mvn_jax._status import Status, Verdict
-from mvn_jax._types import Array, PyTree
 from mvn_jax._verify import examined
 from mvn_jax.covariance import Dense
 from mvn_jax.covariance._base import log_densities
@@ -99,7 +99,7 @@ def standard_errors(
         report, local, spectrum = examined(problem, fit)
         holds = (report.verdict <= Verdict.LOCAL_MAXIMUM.code) & ~local.boundary.any()
         if not problem.is_traced and not holds:
-            raise _refusal(_checks.with_names(report, problem, fit, local, spectrum))
+            raise _refusal(checks.with_names(report, problem, fit, local, spectrum))
         by_hand = report.gap is not None  # both kinds of information agree, and invert by hand
         if not by_hand:
             _check_size(local)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Float
 
-from mvn_jax._cholesky import from_scale_tril, to_scale_tril
-from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._kernels.cholesky import from_scale_tril, to_scale_tril
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import LocalLoss
-from mvn_jax._types import Array, PyTree, Scalar
 from mvn_jax.models._built_in import Step
 from mvn_jax.models._means import Free
 from mvn_jax.models._unstructured import moment_step

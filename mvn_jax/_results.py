@@ -10,10 +10,10 @@ from jaxtyping import Float
 from mvn_jax._arrays.labels import Index
 from mvn_jax._display import tables
 from mvn_jax._gaussian import Gaussian
-from mvn_jax._kernels.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve.loop import History
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure
 
 

@@ -13,8 +13,8 @@ from mvn_jax._arrays.moments import checked_moments
 from mvn_jax._arrays.numbers import epsilon_of
 from mvn_jax._io import storage
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import is_traced, namespace, plain_rules
-from mvn_jax._types import Matrix, Names, Scalar, Vector, pytree, static
+from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.types import Matrix, Names, Scalar, Vector, pytree, static
 
 
 @pytree

@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 import optax
 
-from mvn_jax import _checks
+from mvn_jax._audit import checks
+from mvn_jax._data.likelihood import Data
 from mvn_jax._fit import fit
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.modes import constant, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.programs import python_or_program
-from mvn_jax._likelihood import Data
-from mvn_jax._options import Options
-from mvn_jax._problem import Given, Problem, obstacle, pose_at, prepare
 from mvn_jax._results import Fit, Report
+from mvn_jax._runtime.modes import constant, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.programs import python_or_program
+from mvn_jax._runtime.types import PyTree, Scalar
 from mvn_jax._solve.curvature import Spectrum, curvature, derivatives, flatness
 from mvn_jax._solve.local import Local
+from mvn_jax._solve.options import Options
+from mvn_jax._solve.problem import Given, Problem, obstacle, pose_at, prepare
 from mvn_jax._solve.search import coordinates
 from mvn_jax._status import Verdict
-from mvn_jax._types import PyTree, Scalar
 from mvn_jax.models._base import Bound
 
 _STATIONARY = 1e-7
@@ -55,16 +55,14 @@ def verify(
         if not (is_staging() or is_traced(given)):
             given = Given(prepare(data, weights=weights, mask=mask), None, None)
         at = fit(given.data, weights=given.weights, mask=given.mask)
-    literal = None if quick else _checks.literal_gradient(at)
+    literal = None if quick else checks.literal_gradient(at)
     problem = pose_at(given, at, sample=not quick, tap=literal and literal.add)
     with problem.scope():
         report, local, spectrum = examined(problem, at)
         if problem.is_traced:
             return report
-        report = _checks.with_names(report, problem, at, local, spectrum)
-        return (
-            report if quick else _checks.with_checks(report, problem, at, local, literal, options)
-        )
+        report = checks.with_names(report, problem, at, local, spectrum)
+        return report if quick else checks.with_checks(report, problem, at, local, literal, options)
 
 
 def examined(problem: Problem, at: Fit | Gaussian) -> tuple[Report, Local, Spectrum]:
@@ -74,7 +72,7 @@ def examined(problem: Problem, at: Fit | Gaussian) -> tuple[Report, Local, Spect
         own = (
             at.converged * 1.01 * namespace(at.tolerance).fmin(at.tolerance, _LOOSEST_OWN_TOLERANCE)
         )
-    stored = rounding.default_tolerance(_checks.storage_noise(problem, at), problem.dtype)
+    stored = rounding.default_tolerance(checks.storage_noise(problem, at), problem.dtype)
     allowance = constant(namespace(own, stored).fmax(own, 2 * stored))
     return examine(model, data, point, allowance if problem.is_traced else np.asarray(allowance))
 

@@ -1,11 +1,11 @@
 """What a program that reads and writes users' files needs, beside `read`."""
 
 from mvn_jax._display.json_text import to_json
-from mvn_jax._extras import require
 from mvn_jax._io.atomic import atomic_write
 from mvn_jax._io.scratch import remove_all as remove_temporary_files
 from mvn_jax._io.selection import positions as find_columns
 from mvn_jax._io.text import as_flags
+from mvn_jax._runtime.extras import require
 
 __all__ = [
     "as_flags",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvn_jax._kernels.modes import plain_rules  # no TF32 or bfloat16 on accelerators
+from mvn_jax._runtime.modes import plain_rules  # no TF32 or bfloat16 on accelerators
 
 
 @plain_rules

@@ -8,8 +8,8 @@ import mvn_jax as mvn
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
 from mvn_jax._data.chunks import Chunk
-from mvn_jax._extras import require
 from mvn_jax._kernels.linalg import invert_lower, times_transpose
+from mvn_jax._runtime.extras import require
 
 require("sklearn", "sklearn")
 

@@ -6,7 +6,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, with_gaps
-from mvn_jax._data import placement
+from mvn_jax._runtime import placement
 from tests.support import assert_close, largest_exchange
 
 N, D = 4 * 1501, 3

@@ -32,7 +32,9 @@ def test_there_is_no_cycle():
 
 
 def test_the_mathematics_knows_no_files_and_no_printing():
-    mathematics = within("_kernels", "_solve", "covariance", "models", "_likelihood", "reference")
+    mathematics = within(
+        "_kernels", "_solve", "covariance", "models", "_data.likelihood", "reference"
+    )
     for module in mathematics:
         assert not GRAPH[module] & within("_io", "_display", "_cli"), module
 

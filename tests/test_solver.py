@@ -167,7 +167,7 @@ def test_wide_models_form_no_square_matrix(name):
 def test_compiled_programs_are_dropped():
     script = """
 import numpy as np, mvn_jax as mvn, jax
-from mvn_jax._kernels import programs
+from mvn_jax._runtime import programs
 programs._jitted = programs.functools.lru_cache(2)(programs._jitted.__wrapped__)
 for d in range(2, 10):
     mvn.fit(np.random.default_rng(0).standard_normal((30, d)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._types import Array
+from mvn_jax._runtime.types import Array
 
 
 def is_plain(value: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
 from mvn_jax._arrays.wording import listing
-from mvn_jax._types import Array, Names
+from mvn_jax._runtime.types import Array, Names
 
 
 class Index:

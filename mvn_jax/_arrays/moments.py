@@ -9,8 +9,8 @@ import numpy as np
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers, epsilon_of
 from mvn_jax._kernels.linalg import diagonal
-from mvn_jax._kernels.modes import is_traced, namespace
-from mvn_jax._types import Array, Names
+from mvn_jax._runtime.modes import is_traced, namespace
+from mvn_jax._runtime.types import Array, Names
 
 
 def checked_moments(mean: Any, matrix: Any, name: str) -> tuple[Array, Any, Names, float]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax._arrays.wording import column_list
-from mvn_jax._kernels.modes import is_traced
-from mvn_jax._types import Array, Names
+from mvn_jax._runtime.modes import is_traced
+from mvn_jax._runtime.types import Array, Names
 
 FLOAT64_EPSILON = float(np.finfo(np.float64).eps)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._types import Names, PyTree
+from mvn_jax._runtime.types import Names, PyTree
 
 
 def column_label(columns: Names, index: int) -> str:

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mvn_jax._cholesky import from_scale_tril, to_scale_tril, with_diagonal
-from mvn_jax._kernels import control, linalg
-from mvn_jax._likelihood import Moments
+from mvn_jax._data.likelihood import Moments
+from mvn_jax._kernels import linalg
+from mvn_jax._kernels.cholesky import from_scale_tril, to_scale_tril, with_diagonal
+from mvn_jax._runtime import control
+from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar
 from mvn_jax._solve.local import LocalLoss, flatten, unflatten
-from mvn_jax._types import Array, Matrix, PyTree, Scalar
 from mvn_jax.models._built_in import Step
 
 

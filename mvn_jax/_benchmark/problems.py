@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax._types import Vector
+from mvn_jax._runtime.types import Vector
 
 PROBLEMS = ("complete", "gaps", "factor", "regression", "minibatch")
 DTYPES, STARTS = ("float64", "float32"), ("near", "far")

@@ -12,16 +12,16 @@ import numpy as np
 import mvn_jax as mvn
 from mvn_jax._benchmark.coordinates import Inputs, under_test
 from mvn_jax._benchmark.problems import BATCH_ROWS, Case
-from mvn_jax._data import placement
-from mvn_jax._kernels.modes import cast
 from mvn_jax._natural_gradient import WrongParametersError
-from mvn_jax._problem import Given, Problem, obstacle, pose
+from mvn_jax._runtime import placement
+from mvn_jax._runtime.modes import cast
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.curvature import derivatives
 from mvn_jax._solve.loop import Limits, Progress, begin
-from mvn_jax._solve.reuse import Optimizer
+from mvn_jax._solve.problem import Given, Problem, obstacle, pose
 from mvn_jax._solve.search import ascend
 from mvn_jax._status import Status
-from mvn_jax._types import PyTree
 
 # A good one early cuts the others short.
 RATES = (0.3, 1.0, 0.6, 0.1, 0.03, 0.01, 0.003, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)

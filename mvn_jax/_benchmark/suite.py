@@ -13,7 +13,7 @@ from mvn_jax._benchmark.coordinates import COORDINATES
 from mvn_jax._benchmark.problems import PROBLEMS, Case, Grid
 from mvn_jax._benchmark.report import Benchmark
 from mvn_jax._benchmark.runs import Arena, Contestant
-from mvn_jax._kernels.modes import plain_rules
+from mvn_jax._runtime.modes import plain_rules
 
 _QUICK, _QUICK_STEPS = Grid((6,), (1e2, 1e8), 1), 1000
 _USUAL, _USUAL_STEPS = Grid((16,), (1, 1e2, 1e4, 1e6, 1e8, 1e10, 1e12), 3), 5000

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax._data.chunks import Chunk
+from mvn_jax._data.likelihood import Data, Moments, Rows
 from mvn_jax._data.marginals import cross
-from mvn_jax._data.placement import aligned_zeros
 from mvn_jax._kernels import gaps
-from mvn_jax._kernels.modes import cast, constant, namespace
-from mvn_jax._kernels.programs import device_program
 from mvn_jax._kernels.sums import count_by_row
 from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
-from mvn_jax._likelihood import Data, Moments, Rows
+from mvn_jax._runtime.modes import cast, constant, namespace
+from mvn_jax._runtime.placement import aligned_zeros
+from mvn_jax._runtime.programs import device_program
+from mvn_jax._runtime.types import Array, Scalar, Vector
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array, Scalar, Vector
 
 _FEWEST_PADDED_VALUES = 2**10  # below which all data of one width share their programs
 

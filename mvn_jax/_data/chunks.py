@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mvn_jax._data.placement import worth_sending_to_accelerator
 from mvn_jax._kernels import blas
 from mvn_jax._kernels.reduce import summarize_rows
+from mvn_jax._runtime.placement import worth_sending_to_accelerator
+from mvn_jax._runtime.types import Names
 from mvn_jax._summary import Summary
-from mvn_jax._types import Names
 
 CHUNK_VALUES = 2**20
 

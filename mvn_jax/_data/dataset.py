@@ -9,11 +9,11 @@ import numpy as np
 
 from mvn_jax._data.arrange import Counts
 from mvn_jax._data.chunks import Chunk, Piece
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs
-from mvn_jax._data.placement import Home
-from mvn_jax._likelihood import Data
-from mvn_jax._types import Names, Scalar
+from mvn_jax._runtime.placement import Home
+from mvn_jax._runtime.types import Names, Scalar
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

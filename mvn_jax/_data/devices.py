@@ -11,14 +11,14 @@ import numpy as np
 from mvn_jax._arrays.numbers import epsilon_of
 from mvn_jax._data.chunks import Chunk, chunk_rows, concatenate
 from mvn_jax._data.patterns import distinct, pattern_keys
-from mvn_jax._data.placement import is_in_host_memory
 from mvn_jax._data.reader import NO_ROWS, sample_rows, usable_rows
 from mvn_jax._data.sources import Source, as_table, check_length
-from mvn_jax._kernels.modes import cast, is_traced
-from mvn_jax._kernels.programs import device_program
 from mvn_jax._kernels.reduce import summarize_rows
+from mvn_jax._runtime.modes import cast, is_traced
+from mvn_jax._runtime.placement import is_in_host_memory
+from mvn_jax._runtime.programs import device_program
+from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array
 
 _BLAS_COLUMNS = 48  # from here on BLAS wins by its product for half of r^T r, which XLA lacks
 

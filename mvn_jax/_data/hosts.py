@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mvn_jax._arrays.labels import column_order
 from mvn_jax._data.chunks import Chunk, Piece
 from mvn_jax._data.patterns import shorten
-from mvn_jax._data.placement import host_device
 from mvn_jax._data.reader import Reader
+from mvn_jax._runtime.placement import host_device
 from mvn_jax._summary import Summary
 
 _COUNTS = ("used_rows", "empty_rows", "missing_cells", "total_weight")

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.blocks import sum_shards
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._kernels.programs import numpy_or_program
-from mvn_jax._kernels.threads import serial_blas
-from mvn_jax._likelihood import Data
-from mvn_jax._types import Array, Scalar, Vector
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.programs import numpy_or_program
+from mvn_jax._runtime.threads import serial_blas
+from mvn_jax._runtime.types import Array, Scalar, Vector
 
 _FEW_COLUMNS = 48
 _ALL_PAIRS = 128  # up to so many columns, a fingerprint sees every correlation by itself

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mvn_jax._types import Names
+from mvn_jax._runtime.types import Names
 
 MOST_COLUMNS, MOST_DENSE_COLUMNS = 100_000, 10_000
 _MATRICES_IN_A_FIT = 12  # of d x d float64, at the peak

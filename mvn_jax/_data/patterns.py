@@ -7,8 +7,8 @@ import numpy as np
 
 from mvn_jax._data.chunks import Chunk, concatenate
 from mvn_jax._kernels import linalg
+from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array
 
 _BLOCK = 64  # rows of one pattern, whose moments are one product
 _MOST_LUMPED_COLUMNS = 32

@@ -10,21 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax._arrays import labels
-from mvn_jax._data import arrange, hosts, patterns, placement
+from mvn_jax._data import arrange, hosts, patterns
 from mvn_jax._data.arrange import Centred, Counts
 from mvn_jax._data.chunks import Chunk, Piece
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.marginals import describe
 from mvn_jax._data.needs import Needs, always, never
-from mvn_jax._data.placement import Home, float_type, float_type_of, to_host
 from mvn_jax._data.reader import NO_ROWS, ONLY_A_SUMMARY, Reader
 from mvn_jax._data.sources import Source, check_length
-from mvn_jax._kernels.modes import is_traced
 from mvn_jax._kernels.reduce import summarize_rows
 from mvn_jax._kernels.weights import nan_if_invalid
+from mvn_jax._runtime import placement
+from mvn_jax._runtime.modes import is_traced
+from mvn_jax._runtime.placement import Home, float_type, float_type_of, to_host
+from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array
 
 Tap = Callable[[Piece], None] | None
 

@@ -11,10 +11,10 @@ from mvn_jax._data import chunks
 from mvn_jax._data.chunks import Chunk, Piece, concatenate
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
 from mvn_jax._data.patterns import shorten, stand_in_rows
-from mvn_jax._data.placement import to_host
 from mvn_jax._kernels.sums import count_by_row
+from mvn_jax._runtime.placement import to_host
+from mvn_jax._runtime.types import Names
 from mvn_jax._summary import Summary
-from mvn_jax._types import Names
 
 ONLY_A_SUMMARY = "this needs the rows themselves, which a Summary does not have"
 NO_ROWS = "the data are empty: no row has a value and a positive weight"

@@ -16,8 +16,8 @@ from mvn_jax._data.chunks import Chunk, Piece, chunk_rows, concatenate
 from mvn_jax._io.moments import Moments
 from mvn_jax._io.table import Table, read
 from mvn_jax._kernels.weights import check_weights
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax._summary import Summary
-from mvn_jax._types import Array, Names
 
 _NO_ROWS_IN_A_SUMMARY = "a Summary has no rows to give {}; pass the rows"
 

@@ -7,9 +7,9 @@ import numpy as np
 
 import mvn_jax as mvn
 from mvn_jax._display.tables import column_names
-from mvn_jax._extras import require
 from mvn_jax._io.text import printable
 from mvn_jax._results import Fit, Report
+from mvn_jax._runtime.extras import require
 from mvn_jax._solve.loop import History
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Tuned passes over the rows, and triangular algebra. A learner can skip this package."""
+"""Passes over the rows, and small algebra."""

@@ -17,8 +17,8 @@ from jaxtyping import Float
 
 from mvn_jax._kernels import linalg, lists, passes, triangular
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
-from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.types import Array, PyTree
 
 Matrices = Float[Array, "*batch d d"]
 Rows = Float[Array, "*batch d"]

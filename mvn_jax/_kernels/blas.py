@@ -17,7 +17,7 @@ from mvn_jax._kernels.linalg import (
     triangular_root,
 )
 from mvn_jax._kernels.reduce import Reduction
-from mvn_jax._kernels.threads import BLOCK_VALUES, in_threads
+from mvn_jax._runtime.threads import BLOCK_VALUES, in_threads
 
 _NARROW = 16
 _FEWEST_SAMPLED = 200

@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mvn_jax._kernels import control
 from mvn_jax._kernels.gradients import joined, unopened
-from mvn_jax._kernels.modes import plain_rules
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array, PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
 BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]

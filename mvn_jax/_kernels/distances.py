@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mvn_jax._kernels import control, passes, rounding
+from mvn_jax._kernels import passes, rounding
 from mvn_jax._kernels.blocks import exceeds, over_shards
 from mvn_jax._kernels.gradients import joined, nonzero
 from mvn_jax._kernels.layouts import Layout
 from mvn_jax._kernels.linalg import row_norms
-from mvn_jax._kernels.modes import constant, plain_rules
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, plain_rules
+from mvn_jax._runtime.types import Array, PyTree
 
 # A gradient in each row is quicker if z is stored, which is done for up to so many values.
 _STORED_VALUES = 2**23

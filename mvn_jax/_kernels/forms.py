@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control
 from mvn_jax._kernels.gradients import nonzero
-from mvn_jax._kernels.modes import plain_rules
-from mvn_jax._types import Array, PyTree, Scalar, pytree, static
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array, PyTree, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
 

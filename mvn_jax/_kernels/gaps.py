@@ -18,13 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control, lists
+from mvn_jax._kernels import lists
 from mvn_jax._kernels.forms import Block, Form, Sums, weighted_scatter
 from mvn_jax._kernels.gradients import with_gradient
-from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.widths import block_rows
 from mvn_jax._kernels.widths import plan as plan
-from mvn_jax._types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, Vector, pytree, static
 
 Table = Float[Array, "n d"]
 Mask = Bool[Array, "n d"]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mvn_jax._kernels.modes import plain_rules
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array, PyTree
 
 
 def with_gradient(evaluate: Callable[..., tuple[Array, PyTree]]) -> Callable[..., Array]:

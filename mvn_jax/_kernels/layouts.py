@@ -17,7 +17,7 @@ from mvn_jax._kernels.blocks import exceeds, over_blocks
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.linalg import NARROW, solve_lower
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime.types import Array, PyTree
 
 Moments = tuple[Array, Array]  # sum w z and sum w z z^T
 

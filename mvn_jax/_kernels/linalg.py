@@ -10,9 +10,9 @@ from jaxtyping import Float
 from scipy.linalg import blas, eigh_tridiagonal, lapack
 
 from mvn_jax._kernels import triangular
-from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._kernels.threads import serial_unless_large
-from mvn_jax._types import Array
+from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.threads import serial_unless_large
+from mvn_jax._runtime.types import Array
 
 NARROW = 8  # up to this many columns, a plain matrix product leaves the hardware idle
 

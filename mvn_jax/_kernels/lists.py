@@ -14,11 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from mvn_jax._kernels import control, linalg
+from mvn_jax._kernels import linalg
 from mvn_jax._kernels.forms import count_by_row
 from mvn_jax._kernels.gradients import unopened
-from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._types import Array, Scalar
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.types import Array, Scalar
 
 Table = Float[Array, "d n"]
 Lists = Int[Array, "width n"]  # of columns; a short list is padded with d + position

@@ -6,8 +6,8 @@ from jaxtyping import Bool, Float
 from mvn_jax._kernels import batches, linalg, rounding
 from mvn_jax._kernels.blocks import exceeds
 from mvn_jax._kernels.forms import Form
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._types import Array, Matrix, Scalar, pytree
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.types import Array, Matrix, Scalar, pytree
 
 Table = Float[Array, "n d"]
 Mask = Bool[Array, "n d"]

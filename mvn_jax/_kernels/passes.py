@@ -11,10 +11,10 @@ from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shar
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, Moments
 from mvn_jax._kernels.linalg import diagonal, invert_lower
-from mvn_jax._kernels.modes import stored
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import invert_by_halves
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime.modes import stored
+from mvn_jax._runtime.types import Array, PyTree
 
 _LONG_PASS = 10**6  # values, which take longer than a second way to pass over them takes to choose
 _STORED_ROWS = 2**22  # for so many, a number each is not worth blocks

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._kernels import control, passes, rounding
+from mvn_jax._kernels import passes, rounding
 from mvn_jax._kernels.blocks import exceeds, map_shards, members_in_turn, over_members, sum_shards
 from mvn_jax._kernels.forms import count_of
 from mvn_jax._kernels.gradients import nonzero
 from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
-from mvn_jax._kernels.modes import plain_rules
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import cholesky_change
 from mvn_jax._kernels.weights import validity, without_void_rows
-from mvn_jax._types import Array, PyTree
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array, PyTree
 
 _MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
 SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the first pass

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from mvn_jax._kernels.linalg import probes, row_norms, solve_lower
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Matrix, Scalar, Vector
 
 BEST_TOLERANCE = 1e-10
 WORST_TOLERANCE = 2e-3  # noise above this is the status "precision limit"

@@ -18,10 +18,10 @@ from mvn_jax._kernels.blocks import BlockFunction, by_platform, over_blocks, ove
 from mvn_jax._kernels.forms import Block, Form
 from mvn_jax._kernels.forms import count_by_row as count_by_row
 from mvn_jax._kernels.gradients import joined, value_and_gradient, with_gradient
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._kernels.threads import by_blocks
 from mvn_jax._kernels.weights import without_void_rows
-from mvn_jax._types import Array, PyTree, Scalar
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.threads import by_blocks
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 
 RowFunction = Callable[[Any, Array, Array | None], PyTree]  # of a form, residuals and their mask
 

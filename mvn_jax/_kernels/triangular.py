@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import plain_rules
-from mvn_jax._types import Array
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.types import Array
 
 _VECTORIZED_SIZE = 16
 _VECTORIZED_SUBSTITUTION = 32  # with one right-hand side

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mvn_jax._kernels.modes import constant, is_traced, namespace
-from mvn_jax._types import Array
+from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.types import Array
 
 
 def check_weights(weights: Array, first_row: int = 0) -> None:

@@ -1,1 +1,1 @@
-"""The search for a maximum: pure functions of a model and its data."""
+"""The search for a maximum: the problem, the loop, the curvature, and the outcome."""

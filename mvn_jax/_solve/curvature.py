@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mvn_jax._kernels import control, linalg
-from mvn_jax._kernels.modes import is_staging, is_traced, namespace
-from mvn_jax._kernels.programs import program
-from mvn_jax._likelihood import Data
+from mvn_jax._data.likelihood import Data
+from mvn_jax._kernels import linalg
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import is_staging, is_traced, namespace
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve.local import Flat, Local, flatten
-from mvn_jax._types import Array, Scalar
 
 Product = Callable[[Flat], Flat]
 

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, plain_rules
-from mvn_jax._likelihood import Data
+from mvn_jax._data.likelihood import Data
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, plain_rules
+from mvn_jax._runtime.types import PyTree, Scalar
 from mvn_jax._solve import metric
 from mvn_jax._solve.curvature import dense_matrix, derivatives
 from mvn_jax._solve.local import Flat, Local, Model
-from mvn_jax._types import PyTree, Scalar
 
 _DENSE_PARAMETERS = 300  # beyond which conjugate gradients take fewer products
 

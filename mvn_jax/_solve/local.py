@@ -15,10 +15,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Data
-from mvn_jax._types import Array, PyTree, Scalar, pytree, static
+from mvn_jax._data.likelihood import Data
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, PyTree, Scalar, pytree, static
 
 Flat = Float[Array, " size"]  # a step, or a gradient, as one vector
 

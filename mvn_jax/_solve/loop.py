@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax._kernels import control, rounding
-from mvn_jax._kernels.programs import program
-from mvn_jax._likelihood import Data
+from mvn_jax._data.likelihood import Data
+from mvn_jax._kernels import rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import Flat, Local, LocalLoss, flatten, unflatten
-from mvn_jax._solve.reuse import Optimizer
 from mvn_jax._status import Status
-from mvn_jax._types import Array, PyTree, Scalar
 
 RUNNING = -1  # as a status; when the loop returns it, the coordinates have to be made afresh
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover

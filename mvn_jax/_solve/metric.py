@@ -20,12 +20,13 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, is_traced, namespace
-from mvn_jax._kernels.programs import program
-from mvn_jax._likelihood import Data, Rows
+from mvn_jax._data.likelihood import Data, Rows
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import Flat, Local, flatten, unflatten
-from mvn_jax._types import Array, PyTree, Scalar
 
 Gaussian = Callable[[Flat, Data], tuple[Array, Any]]
 

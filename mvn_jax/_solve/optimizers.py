@@ -11,8 +11,8 @@ import optax
 from jax import Array
 
 from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.local import flatten, unflatten
-from mvn_jax._types import PyTree
 
 _ANDERSON_MEMORY = 12
 _ANDERSON_REACH = 0.5  # beyond the plain step, in any coordinate

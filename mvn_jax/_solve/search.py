@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mvn_jax._kernels import control, rounding
-from mvn_jax._kernels.modes import cast, namespace
-from mvn_jax._likelihood import Data
+from mvn_jax._data.likelihood import Data
+from mvn_jax._kernels import rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import cast, namespace
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import metric
 from mvn_jax._solve.curvature import WEAK, Differences, Product, curvature, derivatives, flatness
 from mvn_jax._solve.local import Flat, Local, Model
 from mvn_jax._solve.loop import RUNNING, Limits, Progress, begin, climb
-from mvn_jax._solve.reuse import Optimizer
 from mvn_jax._status import Status
-from mvn_jax._types import Array, PyTree, Scalar
 
 DEFAULT_MAX_STEPS = 10_000
 ACCURACY = 1e-4  # in local coordinates, that a fit in float32 should have

@@ -10,14 +10,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
+from mvn_jax._data.likelihood import Pooled, log_density
 from mvn_jax._kernels import batches, gaps, linalg, marginals, rounding, sums
 from mvn_jax._kernels import distances as tuned
 from mvn_jax._kernels.forms import Either, Form, count_of
-from mvn_jax._kernels.modes import constant, namespace
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.widths import usual_widths
-from mvn_jax._likelihood import Pooled, log_density
-from mvn_jax._types import Array, Names, PyTree, pytree
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.types import Array, Names, PyTree, pytree
 
 Rows = Float[Array, "... d"]
 Mask = Bool[Array, "... d"]

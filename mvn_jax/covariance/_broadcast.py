@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from mvn_jax._kernels.blocks import exceeds
-from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.sums import Residuals, RowFunction
-from mvn_jax._types import Array
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array
 from mvn_jax.covariance._base import Structure
 
 Shape = tuple[int, ...]

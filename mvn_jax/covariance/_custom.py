@@ -6,8 +6,8 @@ from typing import Any, Protocol, Self, runtime_checkable
 import jax
 from jaxtyping import Float
 
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._types import Array, pytree
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, pytree
 from mvn_jax.covariance._base import Cholesky, Mask, Rows, Structure, Terms
 from mvn_jax.covariance._dense import Dense, Precision
 from mvn_jax.covariance._diagonal import Diagonal

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from jaxtyping import Float
 
-from mvn_jax._kernels import batches, control, gaps, linalg, marginals
+from mvn_jax._data.likelihood import Pooled, log_density
+from mvn_jax._kernels import batches, gaps, linalg, marginals
 from mvn_jax._kernels.forms import Either, Form
-from mvn_jax._kernels.modes import constant, namespace, plain_rules
-from mvn_jax._likelihood import Pooled, log_density
-from mvn_jax._types import Array, pytree
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, namespace, plain_rules
+from mvn_jax._runtime.types import Array, pytree
 from mvn_jax.covariance._base import Cholesky, Indices, Mask, Rows, Structure, Terms
 
 

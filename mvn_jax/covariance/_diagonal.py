@@ -7,11 +7,11 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
+from mvn_jax._data.likelihood import Pooled, log_density
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._likelihood import Pooled, log_density
-from mvn_jax._types import Array, Names, pytree, static
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
 
 

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.forms import Block, Form, Sums
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._types import Array, pytree
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, pytree
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._dense import Dense, FromEntries
 

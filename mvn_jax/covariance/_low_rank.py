@@ -15,12 +15,12 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
+from mvn_jax._data.likelihood import Pooled, log_density
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
 from mvn_jax._kernels.linalg import rows_times
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._likelihood import Pooled, log_density
-from mvn_jax._types import Array, Names, pytree, static
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.types import Array, Names, pytree, static
 from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._diagonal import Diagonal, reciprocal_and_log
 

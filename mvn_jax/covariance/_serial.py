@@ -6,9 +6,9 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._types import Array, pytree
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.types import Array, pytree
 from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Terms
 from mvn_jax.covariance._dense import FromEntries
 

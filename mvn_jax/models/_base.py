@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float
 
+from mvn_jax._data.likelihood import Data, log_density
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Data, log_density
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector
 from mvn_jax._solve.local import Local, Rounding
 from mvn_jax._solve.search import Solution, step_while
-from mvn_jax._types import Array, Names, PyTree, Scalar, Vector
 from mvn_jax.covariance import Structure
 
 _ANY_NUMBER = 2**31 - 1

@@ -10,18 +10,18 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._arrays import labels
-from mvn_jax._cholesky import separation
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals, column_moments, correlate
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._kernels.programs import in_place
-from mvn_jax._likelihood import Data
+from mvn_jax._kernels.cholesky import separation
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.programs import in_place
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve import optimizers
 from mvn_jax._solve.local import Local, Rounding, fixed, scoring_step
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure
 from mvn_jax.models._base import (
     Bound,

@@ -12,9 +12,9 @@ from jax.tree_util import Partial
 
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names, Vector
 from mvn_jax._solve.metric import RADIUS
-from mvn_jax._types import Array, Names, Vector
 from mvn_jax.covariance import LowRank, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot
 from mvn_jax.models._factor import (

@@ -13,19 +13,20 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._arrays.wording import entry_names
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import with_sums
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
-from mvn_jax._kernels import control, rounding
-from mvn_jax._kernels.modes import constant, is_traced, namespace
-from mvn_jax._kernels.programs import in_place, program
-from mvn_jax._likelihood import Data
+from mvn_jax._kernels import rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.programs import in_place, program
+from mvn_jax._runtime.reuse import Optimizer, Snapshot
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve import metric, optimizers
 from mvn_jax._solve.local import Flat, Local, Rounding, fixed, flatten, unflatten
 from mvn_jax._solve.loop import Limits, begin
-from mvn_jax._solve.reuse import Optimizer, Snapshot
 from mvn_jax._solve.search import ascend
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure, as_structure
 from mvn_jax.models._base import (
     Bound,

@@ -11,14 +11,14 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Data
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names, Scalar, Vector
 from mvn_jax._solve.metric import RADIUS
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Names, Scalar, Vector
 from mvn_jax.covariance import Dense, LowRank, Structure
 from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from jax.tree_util import Partial
 
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Data
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax._solve import metric
 from mvn_jax._solve.local import Flat
-from mvn_jax._types import Array, Names
 from mvn_jax.covariance import Dense, Precision, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot
 from mvn_jax.models._patterns import Pattern

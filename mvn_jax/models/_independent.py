@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from jax.tree_util import Partial
 
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
-from mvn_jax._likelihood import Data
-from mvn_jax._types import Array, Vector
+from mvn_jax._runtime.types import Array, Vector
 from mvn_jax.covariance import Diagonal, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot, grow
 

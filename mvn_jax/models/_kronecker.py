@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from jax.tree_util import Partial
 
-from mvn_jax._cholesky import with_diagonal
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._types import Array, Names
+from mvn_jax._kernels.cholesky import with_diagonal
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax.covariance import Kronecker, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot, grow
 

@@ -9,15 +9,16 @@ from jax.tree_util import Partial
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals, cross, unpadded
 from mvn_jax._data.needs import Needs, always
-from mvn_jax._kernels import control, linalg, rounding
-from mvn_jax._kernels.modes import constant, is_traced, namespace
-from mvn_jax._kernels.programs import in_place, numpy_or_program
-from mvn_jax._likelihood import Data
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.programs import in_place, numpy_or_program
+from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
 from mvn_jax._solve.metric import RADIUS
-from mvn_jax._types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure
 from mvn_jax.models._means import Known, Mean, along, shifted
 

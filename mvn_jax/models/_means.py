@@ -13,14 +13,14 @@ from jaxtyping import Float
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs, always, never
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.modes import is_traced, namespace
-from mvn_jax._kernels.programs import in_place
-from mvn_jax._likelihood import Data
+from mvn_jax._runtime.modes import is_traced, namespace
+from mvn_jax._runtime.programs import in_place
+from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
-from mvn_jax._types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax.covariance import Structure
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
-from mvn_jax._types import Names
+from mvn_jax._runtime.types import Names
 
 
 @dataclasses.dataclass(frozen=True)

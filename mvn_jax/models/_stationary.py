@@ -12,10 +12,10 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._data.marginals import Marginals
-from mvn_jax._kernels.modes import namespace
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Vector
 from mvn_jax._solve import metric
 from mvn_jax._solve.local import Flat
-from mvn_jax._types import Array, Vector
 from mvn_jax.covariance import Autoregressive, Dense, Equicorrelated, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from jax.tree_util import Partial
 
-from mvn_jax._cholesky import with_diagonal
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals, seen_together
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import namespace
-from mvn_jax._likelihood import Data
+from mvn_jax._kernels.cholesky import with_diagonal
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Matrix, Scalar
 from mvn_jax._solve import optimizers
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Matrix, Scalar
 from mvn_jax.covariance import Cholesky, Structure
 from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot, Step
 from mvn_jax.models._means import Mean

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from mvn_jax._kernels.modes import cast
-from mvn_jax._types import PyTree
+from mvn_jax._runtime.modes import cast
+from mvn_jax._runtime.types import PyTree
 
 _ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
 _WORTH_ALIGNING = 2**14  # bytes

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mvn_jax._kernels.modes import namespace
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._types import Array, Scalar, pytree, static
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Scalar, pytree, static
 
 Table = Float[Array, "m d"]
 Mask = Bool[Array, "m d"]  # True where observed

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mvn_jax._kernels.modes import is_staging, namespace
-from mvn_jax._types import PyTree, Scalar
+from mvn_jax._runtime.modes import is_staging, namespace
+from mvn_jax._runtime.types import PyTree, Scalar
 
 State = TypeVar("State")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mvn_jax._kernels.modes import is_staging, is_traced, namespace, plain_rules
-from mvn_jax._types import PyTree
+from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

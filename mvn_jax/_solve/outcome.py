@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvn_jax import _failures
 from mvn_jax._arrays.labels import Index
 from mvn_jax._data.marginals import fingerprint
 from mvn_jax._gaussian import Gaussian
-from mvn_jax._kernels import control
-from mvn_jax._kernels.modes import constant, namespace
-from mvn_jax._options import Options
-from mvn_jax._problem import Problem
 from mvn_jax._results import Fit, Maximum
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, namespace
+from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._solve import failures
 from mvn_jax._solve.local import fixed
 from mvn_jax._solve.loop import History
+from mvn_jax._solve.options import Options
+from mvn_jax._solve.problem import Problem
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
-from mvn_jax._types import PyTree, Scalar
 from mvn_jax.covariance import LowRank
 from mvn_jax.models._base import Estimates
 
@@ -71,7 +71,7 @@ def assemble(problem: Problem, found: Found, options: Options) -> tuple[Fit, Val
         fields["maxima"] = _distinct_maxima(problem, found)
     error = None
     if status != Status.CONVERGED:
-        fields["status"], error = _failures.explain(problem, Fit(**fields), options)
+        fields["status"], error = failures.explain(problem, Fit(**fields), options)
     kept = {
         name: fields.pop(name)
         for name in ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")

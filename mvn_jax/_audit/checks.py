@@ -11,24 +11,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvn_jax import _failures, reference
+from mvn_jax import reference
 from mvn_jax._arrays.wording import entry_names
-from mvn_jax._data.placement import host_float64, to_host
+from mvn_jax._audit.literal import LiteralGradient, literal_run
 from mvn_jax._density import log_likelihood
 from mvn_jax._display import tables
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.modes import constant, is_traced
-from mvn_jax._kernels.programs import program
-from mvn_jax._literal import LiteralGradient, literal_run
-from mvn_jax._options import Options
-from mvn_jax._problem import Problem, obstacle
 from mvn_jax._results import Check, Fit, LiteralRun, Report
+from mvn_jax._runtime.modes import constant, is_traced
+from mvn_jax._runtime.placement import host_float64, to_host
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.types import Array, Scalar
+from mvn_jax._solve import failures
 from mvn_jax._solve.curvature import Spectrum
 from mvn_jax._solve.local import Local
-from mvn_jax._spread import spread_along
+from mvn_jax._solve.options import Options
+from mvn_jax._solve.problem import Problem, obstacle
+from mvn_jax._solve.spread import spread_along
 from mvn_jax._status import Status, Verdict
-from mvn_jax._types import Array, Scalar
 from mvn_jax.models._base import rounding_at
 
 _EXACT = 1e-10  # relative, for formulas at well-conditioned points
@@ -81,7 +82,7 @@ def with_names(
     """With a `Verdict` for its code, and the names of what stands in the way of a plain maximum."""
     model, verdict = problem.model, list(Verdict)[int(report.verdict)]
     if verdict == Verdict.NOT_STATIONARY and (status := Status(int(obstacle(model, problem.data)))):
-        raise _failures.obstacle_error(status, problem)
+        raise failures.obstacle_error(status, problem)
     named = model.estimates(problem.point).named
     label = model.axis_labels(problem.dataset.columns)
     unused = model.undefined(local.free)

@@ -12,20 +12,20 @@ import numpy as np
 
 from mvn_jax import models
 from mvn_jax._arrays import labels
-from mvn_jax._data import placement
 from mvn_jax._data.dataset import Dataset
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import with_sums
 from mvn_jax._data.needs import Needs, always
 from mvn_jax._data.prepare import Tap, dataset_of, traced_dataset_of
 from mvn_jax._data.sources import Source
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import rounding
-from mvn_jax._kernels.modes import cast, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._kernels.threads import serial_unless_large
-from mvn_jax._likelihood import Data
 from mvn_jax._results import Fit
+from mvn_jax._runtime import placement
+from mvn_jax._runtime.modes import cast, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.threads import serial_unless_large
+from mvn_jax._runtime.types import Names, PyTree, Scalar
 from mvn_jax._status import NoMaximumError, Status
-from mvn_jax._types import Names, PyTree, Scalar
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
 from mvn_jax.models._means import shifted

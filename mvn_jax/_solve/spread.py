@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from mvn_jax._kernels import control
-from mvn_jax._kernels.programs import program
+from mvn_jax._runtime import control
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._solve.local import Flat, Local
-from mvn_jax._types import Array, PyTree
 from mvn_jax.models._base import Bound
 
 _MOST_DENSE_COLUMNS = 2000  # for which a structure's errors are written out as a matrix

@@ -17,10 +17,10 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from mvn_jax._kernels.modes import is_staging, is_traced, plain_rules
-from mvn_jax._likelihood import Data
+from mvn_jax._data.likelihood import Data
+from mvn_jax._runtime.modes import is_staging, is_traced, plain_rules
+from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.local import Local, LocalLoss
-from mvn_jax._types import PyTree
 
 _RULE = "jvp_jaxpr_fun"  # the parameter in which a jaxpr keeps a custom derivative, unevaluated
 

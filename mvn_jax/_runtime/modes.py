@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._types import PyTree
+from mvn_jax._runtime.types import PyTree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._types import Array
+from mvn_jax._runtime.types import Array
 
 BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
 _VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more

@@ -14,22 +14,22 @@ import scipy.linalg
 from jax.scipy.linalg import solve_triangular
 
 from mvn_jax import reference
-from mvn_jax._cholesky import separation
 from mvn_jax._data import hosts
 from mvn_jax._data.chunks import Chunk, Piece
+from mvn_jax._data.likelihood import Data
 from mvn_jax._data.patterns import pattern_keys
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._kernels.programs import program
-from mvn_jax._likelihood import Data
-from mvn_jax._options import Options
-from mvn_jax._problem import Problem
+from mvn_jax._kernels.cholesky import separation
 from mvn_jax._results import LiteralRun
+from mvn_jax._runtime.programs import program
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.types import Array, Matrix, pytree
 from mvn_jax._solve.local import Flat, Local
 from mvn_jax._solve.loop import History, begin, climb
 from mvn_jax._solve.optimizers import quasi_newton
-from mvn_jax._solve.reuse import Optimizer
+from mvn_jax._solve.options import Options
+from mvn_jax._solve.problem import Problem
 from mvn_jax._status import Status
-from mvn_jax._types import Array, Matrix, pytree
 from mvn_jax.models._base import Bound
 from mvn_jax.models._built_in import Step
 

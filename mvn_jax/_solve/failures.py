@@ -7,10 +7,10 @@ import numpy as np
 
 from mvn_jax._arrays.wording import column_list
 from mvn_jax._data.marginals import seen_together
-from mvn_jax._data.placement import to_host
 from mvn_jax._kernels import linalg, rounding
+from mvn_jax._runtime.placement import to_host
+from mvn_jax._runtime.types import Array, Matrix, Names, Scalar, Vector
 from mvn_jax._status import ConvergenceError, NoMaximumError, Status
-from mvn_jax._types import Array, Matrix, Names, Scalar, Vector
 
 _MOST_NAMED_COLUMNS = 2000  # finding those that are collinear takes a dense decomposition
 _VANISHED = 1e-8  # of a column's spread, where the model's mean passes through all its values

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from mvn_jax._kernels.linalg import diagonal, exp_on_diagonal, solve_lower, whiten
-from mvn_jax._kernels.modes import namespace, plain_rules
-from mvn_jax._types import Array, Matrix, Scalar, Vector
+from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector
 
 
 @plain_rules

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from mvn_jax._kernels.modes import is_traced, namespace
+from mvn_jax._runtime.modes import is_traced, namespace
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.types import Scalar
 from mvn_jax._solve.loop import Limits
-from mvn_jax._solve.reuse import Optimizer
 from mvn_jax._solve.search import DEFAULT_MAX_STEPS, Method
-from mvn_jax._types import Scalar
 
 _MOST_STEPS = 2**31 - 1
 

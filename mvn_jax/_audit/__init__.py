@@ -1,0 +1,1 @@
+"""What `verify` checks against the literal formula."""
