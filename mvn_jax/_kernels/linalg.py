@@ -20,9 +20,9 @@ NARROW = 8  # up to this many columns, a plain matrix product leaves the hardwar
 def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
     if isinstance(matrix, np.ndarray):
         return matrix.diagonal(axis1=-2, axis2=-1)
-    # A strided slice fuses with its neighbours, where jnp.diagonal is a gather.
-    d = matrix.shape[-1]
-    return jax.lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], d * d), 0, d * d, d + 1, axis=-1)
+    # jnp.diagonal is a gather, which fuses with nothing. A strided slice aborts XLA's GPU compiler.
+    on_diagonal = jnp.eye(matrix.shape[-1], dtype=bool)
+    return jnp.where(on_diagonal, matrix, 0).sum(-1)
 
 
 def diagonal_matrix(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
