@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -157,6 +158,20 @@ def test_blas_threads_are_left_as_found():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(mvn.summarize, [rows] * 16))
         assert threadpoolctl.threadpool_info() == before
+
+
+def test_blas_is_not_limited_while_a_function_of_the_user_runs():
+    seen = []
+
+    def noted(value):
+        seen.append(threadpoolctl.threadpool_info())
+        return value
+
+    model = mvn.Model(lambda mean: (noted(mean), 1.0), np.zeros(3))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threadpoolctl.threadpool_info()
+        mvn.fit(ROWS, model, optimizer=optax.sgd(lambda step: noted(0.5)))
+    assert len(seen) >= 2 and all(each == before for each in seen)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

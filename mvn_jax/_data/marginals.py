@@ -16,6 +16,8 @@ from mvn_jax._runtime.threads import serial_blas
 from mvn_jax._runtime.types import Array, Scalar, Vector
 
 _FEW_COLUMNS = 48
+# BLAS does fewer on one thread by itself. With more, its threads gain more than they cost.
+_FEWEST_SERIAL_PRODUCTS, _MOST_SERIAL_PRODUCTS = 2**13, 2**29
 _ALL_PAIRS = 128  # up to so many columns, a fingerprint sees every correlation by itself
 
 
@@ -70,7 +72,8 @@ def _sums(data: Data) -> Float[Array, "2 d"]:
 def correlate(data: Data, spread: Vector, vectors: Float[Array, "d k"]) -> Float[Array, "d k"]:
     """The second moments of the standardized rows, with zeros in their gaps, times `vectors`."""
     data, units = unpadded(data), namespace(spread).where(spread > 0, spread, 1)[:, None]
-    scores = data.values @ (vectors / units) * (data.weights / data.n)[:, None]
+    with _serial_unless_long(data.values.size * vectors.shape[1]):
+        scores = data.values @ (vectors / units) * (data.weights / data.n)[:, None]
     return cross(data.values, scores) / units
 
 
@@ -112,9 +115,13 @@ def cross(left: Float[Array, "*m a"], right: Float[Array, "*m b"]) -> Float[Arra
 
     if namespace(left, right) is not np:
         return sum_shards(product, (left, right), None)
-    is_middling = 2**13 <= right.size * left.shape[-1] <= 2**29
-    with serial_blas() if is_middling else contextlib.nullcontext():
+    with _serial_unless_long(right.size * left.shape[-1]):
         return product((left, right), None)
+
+
+def _serial_unless_long(multiplications: int) -> contextlib.AbstractContextManager[None]:
+    is_middling = _FEWEST_SERIAL_PRODUCTS <= multiplications <= _MOST_SERIAL_PRODUCTS
+    return serial_blas() if is_middling else contextlib.nullcontext()
 
 
 def unpadded(data: Data) -> Data:

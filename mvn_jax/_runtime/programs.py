@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.threads import run_with_serial_blas
 from mvn_jax._runtime.types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,8 +33,8 @@ def program(function: Function, to_numpy: bool = True) -> Function:
         eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
         shapes: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
         refuse_forked_child()
-        results = _jitted(function, structure, shapes, tuple(static.items()), eager)(*leaves)
-        return jax.tree.map(np.asarray, results) if eager and to_numpy else results
+        jitted = _jitted(function, structure, shapes, tuple(static.items()), eager)
+        return run_with_serial_blas(jitted, leaves) if eager and to_numpy else jitted(*leaves)
 
     return call  # type: ignore[return-value]
 

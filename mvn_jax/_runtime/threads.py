@@ -2,11 +2,15 @@
 
 After a threaded call its workers spin for about 0.1 s, and NumPy and SciPy each bring their own.
 That costs whatever runs next more than threads gain on all but the largest matrices.
+
+The limit holds for the whole process. So it is held only around our own arithmetic, and never
+while a user's function runs or a program compiles.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,14 +18,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvn_jax._runtime.types import Array
+from mvn_jax._runtime.types import Array, PyTree
 
 BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
 _VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more
+_FEWEST_SERIAL = 2**9  # values in a matrix; BLAS leaves a smaller one on one thread by itself
+_MOST_SERIAL = 2**22  # beyond this, its threads gain more than their spinning costs
 
-# The limit holds for the whole process, and only the thread that set it can take it back.
-_owner = threading.Lock()
+_owner = threading.Lock()  # only the thread that set the limit can take it back
 _allowed: list[int] = []  # the threads that it had, while it is limited
+_compiled: weakref.WeakSet[jax.stages.Wrapped] = weakref.WeakSet()
 
 
 @functools.cache
@@ -51,8 +57,18 @@ def serial_blas() -> Iterator[None]:
 
 
 def serial_unless_large(values: int) -> contextlib.AbstractContextManager[None]:
-    """For work on a matrix of so many values. BLAS leaves the smallest on one thread by itself."""
-    return serial_blas() if 2**9 <= values <= 2**22 else contextlib.nullcontext()
+    """For work on a matrix of so many values."""
+    return serial_blas() if _FEWEST_SERIAL <= values <= _MOST_SERIAL else contextlib.nullcontext()
+
+
+def run_with_serial_blas(jitted: jax.stages.Wrapped, arrays: list[Array]) -> PyTree:
+    """A program's results as NumPy arrays. XLA's calls of LAPACK use the threads of BLAS too."""
+    if jitted not in _compiled:  # tracing runs users' functions, so it comes before the limit
+        jitted.lower(*arrays).compile()
+        _compiled.add(jitted)
+    width = max((array.shape[-1] for array in arrays if np.ndim(array) > 1), default=0)
+    with serial_unless_large(max(width**2, _FEWEST_SERIAL)):
+        return jax.tree.map(np.asarray, jitted(*arrays))
 
 
 def in_threads(function: Callable[[slice], Any], values: Array) -> list[Any]:

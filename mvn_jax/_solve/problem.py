@@ -23,7 +23,6 @@ from mvn_jax._kernels import rounding
 from mvn_jax._results import Fit
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._runtime.threads import serial_unless_large
 from mvn_jax._runtime.types import Names, PyTree, Scalar
 from mvn_jax._status import NoMaximumError, Status
 from mvn_jax.models._base import Bound
@@ -79,8 +78,7 @@ class Problem(NamedTuple):
         if self.is_traced:
             yield
             return
-        d = self.data.values.shape[1]  # XLA's calls of LAPACK use the threads of BLAS too
-        with placement.eagerly(self.device), serial_unless_large(max(d * d, 2**9)):
+        with placement.eagerly(self.device):
             yield
 
     def home(self, results: PyTree) -> PyTree:
