@@ -13,9 +13,9 @@ from ._estimate import summarize as summarize
 from ._fit import fit as fit
 from ._gaussian import Gaussian as Gaussian
 from ._impute import impute as impute
-from ._inference import StandardErrors as StandardErrors
-from ._inference import compare as compare
-from ._inference import standard_errors as standard_errors
+from ._inference.compare import compare as compare
+from ._inference.delta import StandardErrors as StandardErrors
+from ._inference.errors import standard_errors as standard_errors
 from ._io.table import Table as Table
 from ._io.table import read as read
 from ._kernels.cholesky import from_scale_tril as from_scale_tril

@@ -18,7 +18,7 @@ from mvn_jax.covariance import Structure
 
 
 class Comparison(NamedTuple):
-    """A likelihood-ratio test."""
+    """A chi-square test: by the likelihood ratio, or Wald's."""
 
     statistic: float
     df: int
@@ -32,8 +32,8 @@ class Comparison(NamedTuple):
         return cls(statistic, int(df), float(chdtrc(df, statistic)))
 
     def __str__(self) -> str:
-        statistic, df, p = self
-        return f"chi-square {statistic:.3f} on {df} degrees of freedom, p = {p:.3g}"
+        p = f"p = {tables.p_text(self.p_value)}".replace("= <", "< ")
+        return f"chi-square {self.statistic:.3f} on {self.df} degrees of freedom, {p}"
 
 
 class Maximum(NamedTuple):

@@ -227,8 +227,6 @@ def test_a_heywood_case_is_named():
     fit = mvn.fit(summary, mvn.models.factor(1))
     assert fit.zero_variances == mvn.verify(summary, fit).zero_variances == ("a",)
     assert "zero for a" in str(fit)
-    with pytest.raises(ValueError, match="boundary"):
-        mvn.standard_errors(summary, fit)
     own = mvn.fit(
         summary, mvn.Model(one_factor, {"loadings": np.ones(3), "log_unique": np.zeros(3)})
     )

@@ -43,7 +43,15 @@ def entry_names(
         for place in own[(own >= 0) & (own < np.size(leaf))]:
             index = zip(axes, np.unravel_index(place, shape), strict=True)
             names.append(
-                f"{stem}[{', '.join(str(axis[j]) for axis, j in index)}]" if shape else stem
+                f"{stem}[{', '.join(_index_text(axis[j], j) for axis, j in index)}]"
+                if shape
+                else stem
             )
         start += np.size(leaf)
     return names
+
+
+def _index_text(label: object, index: int) -> str:
+    """A bare number is the array's own index, so a name that looks like another is quoted."""
+    text = str(index if label is None else label)
+    return repr(text) if text.isdecimal() and text != str(index) else text

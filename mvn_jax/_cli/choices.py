@@ -122,11 +122,14 @@ def make_model(text: str, columns: Sequence[str], mean: Any) -> "mvn.Model":
     if not make or not groups or name not in ("factor", "graphical"):
         raise ValueError(f"there is no model {text!r}; see --model in mvn-jax fit --help")
     members = np.zeros((len(columns), len(groups)), bool)
+    firsts = []
     for index, group in enumerate(groups):
-        members[mvn.files.find_columns(group, list(columns), "--model: the selection"), index] = (
-            True
-        )
-    return make(members if name == "factor" else members @ members.T, mean=mean)
+        places = mvn.files.find_columns(group, list(columns), "--model: the selection")
+        members[places, index] = True
+        firsts.append(places[0])
+    if name == "factor":
+        return make(members, mean=mean, markers=firsts)
+    return make(members @ members.T, mean=mean)
 
 
 def _numbers(groups: list[tuple[str, ...]], count: int) -> list[int]:

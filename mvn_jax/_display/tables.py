@@ -1,6 +1,5 @@
 """Results as plain-text tables."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,14 @@ import numpy as np
 
 from mvn_jax._arrays.wording import entry_names
 from mvn_jax._io.text import printable
+from mvn_jax._runtime.types import Array
 from mvn_jax._status import Status, Verdict
 
 MOST_ROWS = 60
 MOST_CORRELATIONS = 16
-_ALL_ROWS = 10_000
-_Z_95 = 1.959963984540054
+ALL_ROWS = 10_000
+SYMMETRIC = ("cov", "precision", "factor_cov", "left", "right")  # of the built-in parameters
+_LEAST_P = 1e-300  # soon after which float64 has only zero
 
 
 def table(rows: Iterable[Sequence[Any]], left: int = 1, most: int = 10**9) -> str:
@@ -73,7 +74,7 @@ def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
     rows = zip(*by_column.values(), strict=True)
     parts = [
         "\n".join(lines),
-        table([list(by_column), *rows], most=_ALL_ROWS if more else MOST_ROWS),
+        table([list(by_column), *rows], most=ALL_ROWS if more else MOST_ROWS),
     ]
     if 1 < d <= MOST_CORRELATIONS and fit.sd.ndim == 1:
         parts.append(_triangle("correlation", fit.corr, fit.columns))
@@ -82,25 +83,6 @@ def fit_text(fit: Any, more: Mapping[str, Any]) -> str:
         found = ([f"{float(peak.log_likelihood):.6f}", peak.starts] for peak in fit.maxima)
         parts.append(table([["distinct maxima: log-likelihood", "starts"], *found]))
     return "\n\n".join(parts + _boundary_note(fit.zero_variances))
-
-
-def errors_text(errors: Any) -> str:
-    fit = errors.fit
-    names = entry_names(fit.params, fit._model.axis_labels(fit.columns))
-    estimates, spreads = (_flat(tree) for tree in (fit.params, errors.params))
-    shown = np.ones(len(names), bool)
-    if fit.model != "custom":  # what the model fixes has no error, and half a matrix is enough
-        shown = (spreads != 0) & _flat(
-            {key: _lower_half(key, value) for key, value in fit.params.items()}
-        )
-    reach = _Z_95 * spreads
-    rows = itertools.compress(
-        zip(names, estimates, spreads, estimates - reach, estimates + reach, strict=True), shown
-    )
-    return table(
-        [["parameter", "estimate", "standard error", "95% interval from", "to"], *rows],
-        most=_ALL_ROWS,
-    )
 
 
 def _parameter_tables(fit: Any) -> Iterator[str]:
@@ -115,13 +97,11 @@ def _parameter_tables(fit: Any) -> Iterator[str]:
                 "coefficients",
                 params.pop("coefficients").T,
                 fit.columns,
-                label("coefficients", 0, 0),
+                [j if name is None else name for j, name in enumerate(label("coefficients", 0, 0))],
             )
-    values = _flat(params)
+    values = flat(params)
     if fit.model != "custom":  # zeros are structural
-        shown = (values != 0) & _flat(
-            {key: _lower_half(key, value) for key, value in params.items()}
-        )
+        shown = (values != 0) & lower_halves(params)
     else:
         shown = np.ones(len(values), bool)
     if len(places := np.flatnonzero(shown)):
@@ -168,12 +148,18 @@ def _triangle(title: str, corr: Any, names: Any, more: Mapping[str, Any] | None 
     return table([[title, *heads, *more], *rows])
 
 
-def _lower_half(key: str, value: Any) -> np.ndarray:
-    is_symmetric = key in ("cov", "precision", "factor_cov", "left", "right")
-    return np.tri(len(value), dtype=bool) if is_symmetric else np.ones(np.shape(value), bool)
+def lower_halves(params: Mapping[str, Array]) -> np.ndarray:
+    """For each entry, whether it is other than the mirror image of one in a symmetric matrix."""
+
+    def kept(key: str, value: Array) -> np.ndarray:
+        return (
+            np.tri(len(value), dtype=bool) if key in SYMMETRIC else np.ones(np.shape(value), bool)
+        )
+
+    return flat({key: kept(key, value) for key, value in params.items()})
 
 
-def _flat(tree: Any) -> np.ndarray:
+def flat(tree: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0, bool), *map(np.ravel, jax.tree.leaves(tree))])
 
 
@@ -211,7 +197,7 @@ def _report_notes(report: Any) -> list[str]:
         "Not identified": report.flat_parameters,
         "No parameters, as they move no cell": report.unused_parameters,
     }
-    notes = [f"{title}: {_some(names)}" for title, names in named.items() if names]
+    notes = [f"{title}: {some(names)}" for title, names in named.items() if names]
     return notes + _boundary_note(report.zero_variances)
 
 
@@ -226,12 +212,16 @@ def _boundary_note(names: Sequence[str]) -> list[str]:
         "a combination of the factors (factor_cov)" if name == "factor_cov" else name
         for name in names
     ]
-    return [f"Heywood case: the variance ran to zero for {_some(told)}"] if names else []
+    return [f"Heywood case: the variance ran to zero for {some(told)}"] if names else []
 
 
-def _some(names: Sequence[str], limit: int = 20) -> str:
+def some(names: Sequence[str], limit: int = 20) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return printable(", ".join(names[:limit])) + more
+
+
+def p_text(p_value: float) -> str:
+    return f"<{_LEAST_P}" if p_value < _LEAST_P else f"{p_value:.3g}"
 
 
 def counted(count: Any, noun: str) -> str:

@@ -109,6 +109,7 @@ class Table:
         for file in self._files:
             refuse_matrix(file)
         self.rows_only = not (stored or n)
+        self.has_means = not n  # a matrix has none, and zeros stand in for them
         self._weighted = bool(weights)
         self._profile: ColumnProfile | None = None
 

@@ -4,6 +4,8 @@ Each has a free `"mean"`, unless it is given `mean=`: a known one of shape (d,) 
 `Linear` one, which has `"coefficients"`.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -80,21 +82,37 @@ def graphical(adjacency: Any, *, mean: Any = None) -> Model:
     return _Named(Graphical(pattern), mean)
 
 
-def factor(factors: Any, *, mean: Any = None) -> Model:
+def factor(factors: Any, *, mean: Any = None, markers: Sequence[int] | None = None) -> Model:
     """Factor analysis: `"loadings"` (d, k) and `"unique_variances"`.
 
     A number k gives uncorrelated factors of variance one, rotated to the principal axes of the
     standardized loadings. A boolean (d, k) pattern of free loadings gives correlated factors
-    with `"factor_cov"`, each scaled so that its first loading is one.
+    with `"factor_cov"`, each scaled so that its first loading is one. `markers` chooses another: it
+    has a row index of the pattern for each factor.
     """
     if np.ndim(factors) == 0:
         if not isinstance(factors, int | np.integer) or factors < 1:
             raise ValueError(f"factor takes a positive whole number or a pattern, not {factors!r}")
+        if markers is not None:
+            raise ValueError("markers are for a pattern of loadings, not for a number of factors")
         return _Named(Exploratory(int(factors)), mean)
     pattern = Pattern.given(factors, "the factor pattern")
     if not pattern.array.any(axis=0).all():
         raise ValueError("every factor in the pattern needs at least one free loading")
-    return _Named(Confirmatory(pattern), mean)
+    return _Named(
+        Confirmatory(pattern, None if markers is None else _marked(pattern, markers)), mean
+    )
+
+
+def _marked(pattern: Pattern, markers: Sequence[int]) -> Pattern:
+    d, k = pattern.shape
+    marked = np.arange(d)[:, None] == np.ravel(markers)
+    if marked.shape != (d, k) or not (marked & pattern.array).any(axis=0).all():
+        raise ValueError(
+            f"markers must give the row index of a free loading for each of the {k} factors, "
+            f"not {markers!r}"
+        )
+    return dataclasses.replace(pattern, bits=marked.tobytes())
 
 
 class _Named(Model):

@@ -100,6 +100,10 @@ class Bound:
     def estimates(self, params: PyTree) -> Estimates:
         raise NotImplementedError
 
+    def at_boundary(self, named: PyTree, boundary: Array) -> PyTree:
+        """Which entries of the named parameters those of `Local.boundary` stand for."""
+        raise NotImplementedError
+
     def boundary_names(self, named: PyTree, columns: Names) -> list[str]:
         """One for each entry of `Local.boundary`."""
         raise NotImplementedError

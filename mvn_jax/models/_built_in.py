@@ -252,7 +252,7 @@ class BuiltIn(Bound):
             Partial(_move, self.mean.move(covariance, data), frame.move, root),
             self.gaussian,
             in_matrix,
-            Step(np.ones(params.mean.shape, np.int8), frame.information),
+            Step(self.mean.information(params.mean), frame.information),
             xp.asarray(frame.boundary),
             family.natural_step(self.mean),
             params.mean.dtype.type(min(frame.radius, self.mean.radius)),
@@ -274,7 +274,8 @@ class BuiltIn(Bound):
     def saturated(self, data: Data) -> Saturated | None:
         if not data.is_reduced or self.family.is_saturated:
             return None
-        return saturated(data, self.marginals, *self.mean.residual_root(data))
+        found = saturated(data, self.marginals, *self.mean.residual_root(data))
+        return found._replace(n_parameters=self.most_identified())
 
     def most_identified(self) -> Scalar:
         every = self.mean.size(self.width) + self.width * (self.width + 1) // 2
@@ -296,8 +297,7 @@ class BuiltIn(Bound):
         own |= dict.fromkeys(("rho", "left", "right"), (None, None))
 
         def label(name: str, axis: int, size: int) -> Any:
-            labels = own.get(name, (columns, columns))[axis]
-            return labels or (range(1, size + 1) if name == "rho" else None)
+            return own.get(name, (columns, columns))[axis]
 
         return label
 
@@ -311,6 +311,10 @@ class BuiltIn(Bound):
         of_mean, mean, slopes = self.mean.estimates(params.mean, constant(self.marginals.anchor))
         of_covariance, covariance = self.family.estimates(params.covariance, self.width)
         return Estimates(of_mean | of_covariance, mean, covariance, slopes)
+
+    def at_boundary(self, named: PyTree, boundary: Array) -> PyTree:
+        flags = {"unique_variances": boundary[: self.width], "factor_cov": boundary[-1:]}
+        return {key: flags.get(key, False) for key in named}
 
     def boundary_names(self, named: PyTree, columns: Names) -> list[str]:
         return self.family.boundary_names([str(name) for name in columns or range(self.width)])

@@ -34,13 +34,15 @@ _POWER_STEPS = 8  # toward each factor's first principal axis, which is all that
 @dataclasses.dataclass(frozen=True)
 class Confirmatory(Factored):
     pattern: Pattern
+    markers: Pattern | None = None  # the loading that is one in each factor; by default its first
 
     @property
     def name(self) -> str:
         return f"confirmatory {self.pattern.shape[1]}-factor"
 
     def matched(self, d: int, columns: Names) -> Family:
-        return Confirmatory(self.pattern.matched(d, columns, "the factor pattern"))
+        pattern = self.pattern.matched(d, columns, "the factor pattern")
+        return Confirmatory(pattern, self.markers and self.markers.matched(d, columns, "markers"))
 
     def start(self, pilot: Pilot) -> Params:
         xp, pattern, dtype = namespace(pilot.spread), self.pattern.array, pilot.spread.dtype
@@ -93,7 +95,7 @@ class Confirmatory(Factored):
 
     def estimates(self, params: Params, d: int) -> tuple[dict[str, Array], Structure]:
         xp, (loadings, root, unique), pattern = namespace(params), params, self.pattern.array
-        first = np.arange(d)[:, None] == pattern.argmax(axis=0)
+        first = np.arange(d)[:, None] == (self.markers or self.pattern).array.argmax(axis=0)
         scale = (first * loadings).sum(axis=0)
         named = {
             "loadings": xp.where(first, 1, xp.where(pattern, loadings / scale, 0)),

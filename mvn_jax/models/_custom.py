@@ -212,6 +212,9 @@ class Custom(Bound):
     def undefined(self, free: Array) -> PyTree:
         return unflatten(~free, self.build.snapshot.params)
 
+    def at_boundary(self, named: PyTree, boundary: Array) -> PyTree:
+        return unflatten(boundary, named)
+
     def boundary_names(self, named: PyTree, columns: Names) -> list[str]:
         return entry_names(named)
 

@@ -1,7 +1,7 @@
 """A mean that is linear in covariates."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +38,7 @@ class Regression(Mean):
     centre: Any = None
     root: Any = None
     finest: Any = None
+    has_level: bool = static(default=True)
 
     follows_dtype = False
 
@@ -49,7 +50,14 @@ class Regression(Mean):
         centre, root = constant(_orthonormalized(constant(dataset.data), centred=self.intercept))
         magnitude = rounding.magnitudes(centre, linalg.row_norms(root))
         finest = rounding.resolution(dataset.design_epsilon) * magnitude
-        return dataclasses.replace(self, index=None, centre=centre, root=root, finest=finest)
+        return dataclasses.replace(
+            self,
+            index=None,
+            centre=centre,
+            root=root,
+            finest=finest,
+            has_level=getattr(dataset, "has_means", True),
+        )
 
     def prepared(self, data: Data, anchor: Vector) -> Data:
         data = _with_basis(data, self.centre, self._basis(), intercept=self.intercept)
@@ -59,10 +67,16 @@ class Regression(Mean):
         return ~(rounding.amplification(self.root, self.finest) < 1) | (self.finest == 0).any()
 
     def labels(self) -> Names:
-        return ("intercept",) * self.intercept + (self.names or tuple(range(self.root.shape[-1])))
+        return ("intercept",) * self.intercept + (self.names or (None,) * self.root.shape[-1])
 
     def size(self, d: int) -> int:
-        return (len(self.root) + self.intercept) * (d if self.is_same_for_all_columns else 1)
+        count = len(self.root) + (self.intercept and self.has_level)
+        return count * (d if self.is_same_for_all_columns else 1)
+
+    def information(self, coefficients: Array) -> np.ndarray:
+        information = np.ones(coefficients.shape, np.int8)
+        information[: self.intercept] = self.has_level
+        return information
 
     def start(self, data: Data, marginals: Marginals) -> Array:
         return _least_squares(data)
@@ -114,6 +128,9 @@ class CellRegression(Regression):
     def needs(self) -> Needs:
         return Needs(own_rows=always)
 
+    def labels(self) -> Names:
+        return self.names and tuple(name if isinstance(name, str) else None for name in self.names)
+
     def adapted(self, dataset: Any) -> Self:
         if self.design.shape[:2] != dataset.shape:
             raise ValueError(
@@ -158,6 +175,7 @@ class Linear:
     - an array (n, d, p), with covariates for each cell: all share the coefficients (p,).
 
     With `intercept`, a covariate of ones comes first. The design of unobserved cells may be NaN.
+    Printed tables call the p covariates by their `names`, which are by default those of a frame.
 
     >>> import mvn_jax as mvn
     >>> model = mvn.models.diagonal(mean=Linear([[0], [0], [1], [1]], intercept=True))
@@ -165,11 +183,12 @@ class Linear:
     [[2.0], [5.0]]
     """
 
-    def __init__(self, design: Any, intercept: bool = False) -> None:
-        self.design, self.intercept = (
-            [design] if isinstance(design, str) else design,
-            bool(intercept),
-        )
+    def __init__(
+        self, design: Any, intercept: bool = False, names: Sequence[str] | None = None
+    ) -> None:
+        self.design = [design] if isinstance(design, str) else design
+        self.intercept = bool(intercept)
+        self.names = None if names is None else tuple([names] if isinstance(names, str) else names)
         self.bound()  # so that a bad design is refused where it is given
 
     def __repr__(self) -> str:
@@ -179,17 +198,25 @@ class Linear:
     def bound(self) -> Regression:
         """With the design as it is now."""
         if _are_names(self.design):
+            if self.names is not None:
+                raise ValueError("these covariates are given by name already; leave out names=")
             return Regression(None, self.intercept, tuple(self.design), None)
         values, index, names, *_ = as_numbers(self.design, "the design")
         xp, values = namespace(values), values[:, None] if values.ndim == 1 else values
         if values.ndim not in (2, 3) or not values.shape[-1]:
             raise ValueError(f"the design must have shape (n, p) or (n, d, p), not {values.shape}")
+        if self.names is not None and len(self.names) != values.shape[-1]:
+            raise ValueError(
+                f"{len(self.names)} names were given for the {values.shape[-1]} covariates of the "
+                "design" + "; the intercept takes none" * self.intercept
+            )
+        names = self.names or (names if values.ndim == 2 else None)
         values = values if values.dtype.kind == "f" else values.astype(float)
         if values.ndim == 2:
             return Regression(values, self.intercept, names, labels.Index(index))
         if self.intercept:
             values = xp.concatenate([xp.ones_like(values[..., :1]), values], axis=-1)
-        names = ("intercept", *range(values.shape[-1] - 1)) if self.intercept else None
+            names = ("intercept", *(names or range(values.shape[-1] - 1)))
         return CellRegression(values, False, names, None)
 
 

@@ -45,12 +45,16 @@ class Mean:
         return False
 
     def labels(self) -> Names:
-        """Of the covariates."""
+        """Of the coefficients. One that is None goes by its index."""
         return None
 
     def size(self, d: int) -> int:
         """The number of coefficients."""
         return d
+
+    def information(self, coefficients: Array) -> np.ndarray:
+        """Ones, but zeros for the coefficients that are no parameters."""
+        return np.full(coefficients.shape, self.size(1) > 0, np.int8)
 
     def start(self, data: Data, marginals: Marginals) -> Array:
         """The least-squares coefficients."""
@@ -88,10 +92,18 @@ class Mean:
 
 @pytree
 class Free(Mean):
+    has_level: bool = static(default=True)  # False if the data come without means: they stay zero
+
     has_closed_form = True
 
+    def adapted(self, dataset: Any) -> Self:
+        return type(self)(getattr(dataset, "has_means", True))
+
+    def size(self, d: int) -> int:
+        return d * self.has_level
+
     def start_at(self, mean: Array, data: Data, marginals: Marginals) -> Array:
-        return mean if mean.ndim == 1 else marginals.offset
+        return mean if mean.ndim == 1 and self.has_level else marginals.offset
 
 
 @pytree

@@ -1,5 +1,6 @@
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,6 +9,8 @@ from benchmarks.data import autoregressive, with_gaps
 from tests.support import assert_close, dataset, expected, shared_path
 
 ROWS = autoregressive(200, 3, 0.6)
+TIMES = np.c_[np.ones(4), range(4)]
+GROWTH = np.stack([np.c_[np.ones(4), np.full(4, row % 2), range(4)] for row in range(40)])
 
 
 @pytest.mark.parametrize("name", ["cholesterol", "airquality"])
@@ -84,3 +87,51 @@ def test_the_sandwich_errors_of_lavaan():
     errors = mvn.standard_errors(rows, mvn.fit(rows, model), "sandwich")
     loadings = np.array(list(wanted["sandwich_se_of_loadings"].values()))
     assert_close(errors.params["loadings"].sum(axis=1), loadings, 1e-5)
+
+
+def growth_curve(params):
+    root = TIMES @ mvn.to_scale_tril(params["G"])
+    return GROWTH @ params["b"], root @ root.T + jnp.exp(params["s"]) * jnp.eye(4)
+
+
+def test_a_slope_variance_at_zero_leaves_the_errors_of_least_squares():
+    random = np.random.default_rng(1)
+    rows = GROWTH @ [5, 1, 0.5] + random.normal(size=(40, 1)) + random.normal(size=(40, 4))
+    fit = mvn.fit(rows, mvn.Model(growth_curve, {"b": np.zeros(3), "G": np.zeros((2, 2)), "s": 0}))
+    assert fit.zero_variances == ("G[1, 1]",)
+    errors = mvn.standard_errors(rows, fit, "expected")
+    information = np.einsum("nip,ij,njq->pq", GROWTH, np.linalg.inv(fit.cov), GROWTH)
+    assert_close(errors.covariance(lambda p: p["b"]), np.linalg.inv(information), 1e-8)
+    assert np.isnan(errors.params["G"]).tolist() == [[False, True], [False, True]]
+    with pytest.raises(ValueError, match="boundary"):
+        errors.test(lambda p: p["G"][1, 1])
+
+
+@pytest.mark.parametrize("information", ["observed", "expected"])
+def test_a_heywood_case_has_the_errors_of_the_regression_that_it_is(information):
+    """Without noise, the first column is the factor, and the others are regressed on it."""
+    cov = [[1, 0.8, 0.8], [0.8, 1, 0.5], [0.8, 0.5, 1]]
+    summary = mvn.Summary.from_moments(100, np.zeros(3), cov)
+    fit = mvn.fit(summary, mvn.models.factor(np.ones((3, 1))))
+    errors = mvn.standard_errors(summary, fit, information)
+    np.testing.assert_allclose(errors.params["loadings"][:, 0], [0, 0.06, 0.06], 1e-7)
+    wanted = np.array([np.nan, 0.36, 0.36]) * (2 / 100) ** 0.5
+    np.testing.assert_allclose(errors.params["unique_variances"], wanted, 1e-7)
+    assert "At a boundary" in str(errors)
+
+
+def test_a_sandwich_is_refused_without_enough_rows():
+    series = autoregressive(3, 60, 0.7)
+    with pytest.raises(ValueError, match="too few rows"):
+        mvn.standard_errors(series[:2], mvn.fit(series[:2], mvn.models.ar1(mean=0)), "sandwich")
+    prepared = mvn.prepare(ROWS)
+    with pytest.raises(ValueError, match="the data themselves"):
+        mvn.standard_errors(prepared, mvn.fit(prepared), "sandwich")
+
+
+def test_a_group_of_one_has_no_sandwich_error():
+    groups = np.eye(2)[[0] + [1] * 199]
+    fit = mvn.fit(ROWS, mvn.models.unstructured(mean=mvn.Linear(groups)))
+    alone, others = mvn.standard_errors(ROWS, fit, "sandwich").params["coefficients"]
+    assert np.isnan(alone).all()
+    assert_close(others, ROWS[1:].std(axis=0) / 199**0.5, 1e-8)
