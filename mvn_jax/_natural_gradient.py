@@ -1,6 +1,7 @@
 """The natural gradient, as an optax transformation for `fit` and for a loop of one's own."""
 
-from typing import Any
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ from jaxtyping import Float
 from mvn_jax._kernels.cholesky import from_scale_tril, to_scale_tril
 from mvn_jax._runtime.modes import plain_rules
 from mvn_jax._runtime.types import Array, PyTree, Scalar
-from mvn_jax._solve.local import LocalLoss
+from mvn_jax._solve.local import Local, LocalLoss
 from mvn_jax.models._built_in import Step
 from mvn_jax.models._means import Free
 from mvn_jax.models._unstructured import moment_step
 
 
-class WrongParametersError(ValueError):
-    """The natural gradient has no meaning for these parameters."""
+class NaturalGradientState(NamedTuple):
+    count: Scalar  # of the updates so far, for a schedule
 
 
 def natural_gradient(
@@ -29,28 +30,59 @@ def natural_gradient(
     smaller rate or a schedule, and do not scale its steps afterwards: that is biased.
 
     In a loop of your own, the parameters are a pair `(mean, raw)` of shapes (..., d) and
-    (..., d, d), with `scale_tril = to_scale_tril(raw)`. Leading axes stack components. The loss is
-    the negative log-likelihood per row, and `update` needs the parameters.
+    (..., d, d), with `scale_tril = to_scale_tril(raw)`. A dict of the two serves as well, and so
+    does a pytree of several pairs. Leading axes stack components. The loss is the negative
+    log-likelihood per row, and `update` needs the parameters.
     """
     if isinstance(learning_rate, int | float) and not learning_rate >= 0:
         raise ValueError(f"learning_rate must be a schedule, or at least 0, not {learning_rate}")
 
-    def init(params: PyTree) -> optax.ScaleByScheduleState:
-        return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
+    def init(params: PyTree) -> NaturalGradientState:
+        return NaturalGradientState(jnp.zeros((), jnp.int32))
 
     @plain_rules
-    def update(gradient: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        gradient: PyTree, state: NaturalGradientState, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, NaturalGradientState]:
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         rate = jnp.asarray(rate, jax.tree.leaves(gradient)[0].dtype)
-        state = optax.ScaleByScheduleState(optax.safe_increment(state.count))
+        state = NaturalGradientState(optax.safe_increment(state.count))
         loss = extra.get("value_fn")
         if isinstance(loss, LocalLoss):  # inside `fit`, the model knows its own step
-            return loss.local.natural_step(gradient, rate), state
-        _check_pair(params)
-        step = jnp.vectorize(_step, signature="(d),(d,d),(d),(d,d),()->(d),(d,d)")
-        return jax.tree.unflatten(jax.tree.structure(params), step(*params, *gradient, rate)), state
+            return _step_of_model(loss.local, gradient, rate), state
+        _check_pairs(params)
+        step = functools.partial(_step_of_pair, rate=rate)
+        return jax.tree.map(step, params, gradient, is_leaf=_is_pair), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _step_of_model(local: Local, gradient: PyTree, rate: Scalar) -> PyTree:
+    """The parts that `optax.partition` hides count as having no gradient."""
+
+    def is_hidden(part: PyTree) -> bool:
+        return isinstance(part, optax.MaskedNode)
+
+    def first_unless_hidden(part: PyTree, otherwise: PyTree) -> PyTree:
+        return otherwise if is_hidden(part) else part
+
+    def second_unless_hidden(part: PyTree, step: PyTree) -> PyTree:
+        return part if is_hidden(part) else step
+
+    zeros = local.unflatten(local.origin())
+    whole = jax.tree.map(first_unless_hidden, gradient, zeros, is_leaf=is_hidden)
+    step = local.natural_step(whole, rate)
+    return jax.tree.map(second_unless_hidden, gradient, step, is_leaf=is_hidden)
+
+
+def _step_of_pair(pair: PyTree, gradient: PyTree, rate: Scalar) -> PyTree:
+    """For a tuple, a dict or any other pytree with a mean and a raw matrix, in either order."""
+    (first, second), structure = jax.tree.flatten(pair)
+    in_first, in_second = jax.tree.leaves(gradient)
+    step = jnp.vectorize(_step, signature="(d),(d,d),(d),(d,d),()->(d),(d,d)")
+    if jnp.ndim(first) < jnp.ndim(second):
+        return structure.unflatten(step(first, second, in_first, in_second, rate))
+    return structure.unflatten(reversed(step(second, first, in_second, in_first, rate)))
 
 
 def _step(
@@ -67,20 +99,25 @@ def _step(
     return change(moment_step(Free.explained, gradient, rate))
 
 
-def _check_pair(params: PyTree) -> None:
+def _is_pair(part: PyTree) -> bool:
+    shapes = sorted((jnp.shape(leaf) for leaf in jax.tree.leaves(part)), key=len)
+    if len(shapes) != 2:
+        return False
+    of_mean, of_raw = shapes
+    return len(of_mean) > 0 and of_raw == (*of_mean, of_mean[-1])
+
+
+def _check_pairs(params: PyTree) -> None:
     needs = "natural_gradient needs the parameters (mean, raw), of shapes (..., d) and (..., d, d)"
     if params is None:
         raise ValueError(f"{needs}: call update(gradient, state, params)")
     if isinstance(params, Step):
         raise ValueError(
-            "inside fit, natural_gradient needs the extra arguments of update; pass them on"
+            "inside fit, natural_gradient needs the extra arguments of update, and a wrapper has "
+            "dropped them. optax.chain does so before MultiSteps: put MultiSteps outermost"
         )
-    shapes = jax.tree.map(jnp.shape, params)
-    is_pair = (
-        isinstance(params, tuple | list) and len(params) == 2 and jax.tree_util.all_leaves(params)
-    )
-    if not is_pair or not shapes[0] or shapes[1] != (*shapes[0], shapes[0][-1]):
-        raise WrongParametersError(
-            f"{needs}, but got the shapes {shapes}. For other parameters beside those, use "
-            "optax.partition; for another model, pass it to fit"
+    if not all(map(_is_pair, jax.tree.leaves(params, is_leaf=_is_pair))):
+        raise ValueError(
+            f"{needs}, but got the shapes {jax.tree.map(jnp.shape, params)}. For other parameters "
+            "beside those, use optax.partition; for another model, pass it to fit"
         )

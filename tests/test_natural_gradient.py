@@ -72,3 +72,23 @@ def test_inside_fit_it_serves_any_model(model, rate):
     rows = with_gaps(autoregressive(200, 4, 0.6), 0.1)
     fit = mvn.fit(rows, model, optimizer=mvn.natural_gradient(rate))
     assert_close(fit.cov, mvn.fit(rows, model).cov, 1e-7)
+
+
+def test_a_dict_and_a_partition_take_the_step_of_the_pair():
+    def step(optimizer, params, gradient):
+        return optimizer.update(gradient, optimizer.init(params), params)[0]
+
+    natural, pair = mvn.natural_gradient(0.5), (jnp.ones(3), jnp.zeros((3, 3)))
+    slope = jax.grad(loss)(pair, sample(50, 3))
+    wanted = step(natural, pair, slope)
+
+    def as_dict(pair):
+        return {"mean": pair[0], "factor": pair[1]}
+
+    def beside_logits(pair, logits):
+        return {"normal": pair, "logits": jnp.full(3, logits)}
+
+    assert_close(step(natural, as_dict(pair), as_dict(slope)), as_dict(wanted), 1e-14)
+    both = optax.partition({"n": natural, "s": optax.sgd(0.1)}, {"normal": "n", "logits": "s"})
+    found = step(both, beside_logits(pair, 0.0), beside_logits(slope, 1.0))
+    assert_close(found, beside_logits(wanted, -0.1), 1e-14)

@@ -15,8 +15,9 @@ import optax
 from mvn_jax._data.likelihood import Moments
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.cholesky import from_scale_tril, to_scale_tril, with_diagonal
-from mvn_jax._runtime import control
+from mvn_jax._natural_gradient import NaturalGradientState
 from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar
+from mvn_jax._solve import protocol
 from mvn_jax._solve.local import LocalLoss, flatten, unflatten
 from mvn_jax.models._built_in import Step
 
@@ -26,8 +27,6 @@ class Fixed(NamedTuple):
 
     to_free: Callable[[Matrix], Matrix]
     to_factor: Callable[[Matrix], Matrix]
-    # Only the first has the pair that `natural_gradient` takes in a loop of one's own.
-    pack: Callable[[Array, Matrix], PyTree] = lambda mean, free: {"mean": mean, "root": free}
 
 
 def _inverse_softplus(value: Array) -> Array:
@@ -35,7 +34,7 @@ def _inverse_softplus(value: Array) -> Array:
 
 
 FIXED = {
-    "log-cholesky": Fixed(from_scale_tril, to_scale_tril, lambda mean, free: (mean, free)),
+    "log-cholesky": Fixed(from_scale_tril, to_scale_tril),
     "softplus-cholesky": Fixed(
         lambda factor: with_diagonal(factor, _inverse_softplus),
         lambda free: with_diagonal(free, jax.nn.softplus),
@@ -50,60 +49,63 @@ COORDINATES = ("local", *FIXED)
 
 
 class Inputs(NamedTuple):
-    """They are part of the state, so that a search for the rate compiles one program."""
+    """They are arguments of the program, so that a search for the rate compiles only one."""
 
     rate: Scalar
+    start: Step
     rows: Array | None  # centred like the data
     batches: Array | None  # the places of the rows that each step sees
 
 
 class State(NamedTuple):
-    inputs: Inputs
     steps: Scalar
     params: PyTree  # as the optimizer under test sees them
     inner: PyTree
 
 
-def under_test(
-    make: Callable[[Scalar], optax.GradientTransformation], coordinates: str, like: Inputs
-) -> optax.GradientTransformationExtraArgs:
-    """`make(rate)` in these coordinates. Set the `inputs` of its first state."""
-    fixed = FIXED.get(coordinates)
+class NotApplicableError(ValueError):
+    """The optimizer has no meaning in these coordinates."""
 
-    def init(zeros: Step) -> State:
-        inputs, params = jax.tree.map(jnp.zeros_like, like), fixed.pack(*zeros) if fixed else zeros
-        return State(inputs, jnp.int32(0), params, make(inputs.rate).init(params))
+
+def under_test(
+    make: Callable[[Scalar], optax.GradientTransformation], coordinates: str, inputs: Inputs
+) -> optax.GradientTransformationExtraArgs:
+    """`make(inputs.rate)` in these coordinates."""
+    fixed, optimizer = FIXED.get(coordinates), make(inputs.rate)
+
+    def init(params: Step) -> State:
+        if fixed:
+            params = inputs.start.mean, fixed.to_free(inputs.start.covariance)
+        inner = optimizer.init(params)
+        is_natural = protocol.holds(inner, NaturalGradientState)
+        if is_natural and coordinates not in ("local", "log-cholesky"):
+            raise NotApplicableError
+        return State(jnp.int32(0), params, inner)
 
     def update(gradient: Step, state: Any, params: Any = None, **extra: Any) -> Any:
         loss, value = extra["value_fn"], extra["value"]
-        if state.inputs.rows is not None:
-            loss = _on_batch(loss, state.inputs.rows[state.inputs.batches[state.steps]])
+        if inputs.rows is not None:
+            loss = _on_batch(loss, inputs.rows[inputs.batches[state.steps]])
             value, gradient = jax.value_and_grad(loss)(params)
             loss = dataclasses.replace(loss, value=value)
-        optimizer = optax.with_extra_args_support(make(state.inputs.rate))
         if fixed is None:
-            step, inner = optimizer.update(
-                gradient, state.inner, params, value=value, grad=gradient, value_fn=loss
-            )
+            step, inner = protocol.next_step(optimizer, gradient, state.inner, params, value, loss)
             return step, state._replace(steps=state.steps + 1, inner=inner)
 
         here = loss.local.params
         from_here = dataclasses.replace(loss, travelled=0)
 
         def to_step(params: PyTree) -> Step:
-            mean, free = jax.tree.leaves(params)
+            mean, free = params
             stretch = linalg.solve_lower(here.covariance, fixed.to_factor(free))
             return Step(_mean_step(loss, mean - here.mean), from_scale_tril(stretch))
 
-        start = fixed.pack(here.mean, fixed.to_free(here.covariance))
-        first = control.cast_like((start, optimizer.init(start)), (state.params, state.inner))
-        params, inner = control.choose(state.steps == 0, first, (state.params, state.inner))
-        (slope,) = jax.vjp(to_step, params)[1](gradient)
-        change, inner = optimizer.update(
-            slope, inner, params, value=value, grad=slope, value_fn=lambda p: from_here(to_step(p))
+        (slope,) = jax.vjp(to_step, state.params)[1](gradient)
+        change, inner = protocol.next_step(
+            optimizer, slope, state.inner, state.params, value, lambda p: from_here(to_step(p))
         )
-        params = optax.apply_updates(params, change)
-        return to_step(params), State(state.inputs, state.steps + 1, params, inner)
+        params = optax.apply_updates(state.params, change)
+        return to_step(params), State(state.steps + 1, params, inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

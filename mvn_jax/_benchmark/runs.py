@@ -1,6 +1,7 @@
 """One optimizer on one case, at its best learning rate."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +11,8 @@ import jax
 import numpy as np
 
 import mvn_jax as mvn
-from mvn_jax._benchmark.coordinates import Inputs, under_test
+from mvn_jax._benchmark.coordinates import Inputs, NotApplicableError, under_test
 from mvn_jax._benchmark.problems import BATCH_ROWS, Case
-from mvn_jax._natural_gradient import WrongParametersError
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast
 from mvn_jax._runtime.reuse import Optimizer
@@ -20,7 +20,7 @@ from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.curvature import derivatives
 from mvn_jax._solve.loop import Limits, Progress, begin
 from mvn_jax._solve.problem import Given, Problem, obstacle, pose
-from mvn_jax._solve.search import ascend
+from mvn_jax._solve.search import Method, solve
 from mvn_jax._status import Status
 
 # A good one early cuts the others short.
@@ -56,7 +56,7 @@ class Arena:
         problem = pose(Given(rows, case.weights, None), case.model, init, ())
         with problem.scope():
             start = cast(problem.model.start(problem.data, problem.point, False), problem.dtype)
-        inputs = Inputs(problem.dtype.type(0), None, None)
+        inputs = Inputs(problem.dtype.type(0), start, None, None)
         if case.setting.problem == "minibatch":
             shares = None if case.weights is None else case.weights / case.weights.sum()
             random = np.random.default_rng(case.setting.seed)
@@ -66,15 +66,12 @@ class Arena:
 
     def climb(self, optimizer: Optimizer, rate: float | None, max_steps: int) -> Progress:
         model, data, number = self.problem.model, self.problem.data, self.problem.dtype.type
-        start = begin(self.start, optimizer, model.local(self.start, data), self.max_steps + 1)
+        optimizer = optimizer.given(self.inputs._replace(rate=number(rate or 0)))
         if blocked := obstacle(model, data):
-            return start._replace(status=blocked)
-        _, state, travelled = start.memory
-        state = state._replace(inputs=self.inputs._replace(rate=number(rate or 0)))
+            return begin(self.start, optimizer, None, 1)._replace(status=blocked)
         limits = Limits(number(-1), np.int32(max_steps), np.False_)
-        return ascend(
-            model, data, start._replace(memory=(np.True_, state, travelled)), limits, optimizer
-        )
+        method = Method(optimizer, self.max_steps + 1)
+        return solve(model, data, self.start, limits, method).progress
 
     def gap(self, params: PyTree) -> float:
         """How far the log-likelihood is below the maximum, in float64."""
@@ -135,7 +132,7 @@ class Contestant:
         try:
             with arena.problem.scope(), np.errstate(all="ignore"):
                 record |= self._best(arena, rates)
-        except WrongParametersError:
+        except NotApplicableError:
             return record
         except Exception as error:  # in the optimizer under test
             return record | {"status": "error", "error": f"{type(error).__name__}: {error}"}
@@ -181,9 +178,8 @@ class Contestant:
 
     def _timed(self, arena: Arena, rate: float | None, max_steps: int) -> tuple[float, Progress]:
         make = self.make if self._takes_traced_rate else lambda _: self.make(rate)
-        like = jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), arena.inputs)
         key = self, None if self._takes_traced_rate else rate
-        optimizer = Optimizer(under_test(make, self.coordinates, like), key)
+        optimizer = Optimizer(functools.partial(under_test, make, self.coordinates), key)
         began = time.perf_counter()
         end = arena.climb(optimizer, rate, max_steps)
         return time.perf_counter() - began, end

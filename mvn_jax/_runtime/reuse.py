@@ -19,7 +19,8 @@ from jax.extend import core
 
 from mvn_jax._data.likelihood import Data
 from mvn_jax._runtime.modes import is_staging, is_traced, plain_rules
-from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._solve import protocol
 from mvn_jax._solve.local import Local, LocalLoss
 
 _RULE = "jvp_jaxpr_fun"  # the parameter in which a jaxpr keeps a custom derivative, unevaluated
@@ -81,16 +82,18 @@ class _Unsettled:
 class Optimizer:
     """An optax transformation that equals another if it takes the same steps."""
 
-    transformation: optax.GradientTransformation = dataclasses.field(compare=False)
+    make: Callable[[PyTree], optax.GradientTransformation] = dataclasses.field(compare=False)
     key: Hashable
     is_ours: bool = False  # its steps may be halved until they descend, and its state dropped
+    # The arrays that `make` takes, such as a learning rate. Other values need no other program.
+    inputs: PyTree = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, transformation: optax.GradientTransformation) -> "Optimizer":
         """If it holds anything but optax's own functions and numbers, it equals no other yet."""
         foreign: list[Any] = []
         key = _settings(transformation, (), foreign)
-        return cls(transformation, _Unsettled(foreign) if foreign else key)
+        return cls(lambda _: transformation, _Unsettled(foreign) if foreign else key)
 
     @property
     def held(self) -> list[Any]:
@@ -107,26 +110,28 @@ class Optimizer:
                 LocalLoss(local, data, origin, origin, origin[0], origin[0]),
             )
             state = self.init(zeros)
-            return state, self.update(
-                zeros, state, zeros, value=origin[0], grad=zeros, value_fn=loss
-            )
+            return state, self.update(zeros, state, zeros, origin[0], loss)
 
         if not self.held or is_staging():
             return self
-        return Optimizer(
-            self.transformation, _fingerprint(jax.make_jaxpr(one_step)(local, data), [])
-        )
+        key = _fingerprint(jax.make_jaxpr(one_step)(local, data), [])
+        return dataclasses.replace(self, key=key)
 
     @classmethod
     @functools.cache
     def ours(cls, make: Callable[[], optax.GradientTransformation]) -> "Optimizer":
-        return cls(make(), make, is_ours=True)
+        return cls(lambda _: make(), make, is_ours=True)
+
+    def given(self, inputs: PyTree) -> "Optimizer":
+        return dataclasses.replace(self, inputs=inputs)
 
     def init(self, params: PyTree) -> PyTree:
-        return self.transformation.init(params)
+        return protocol.initial_state(self.make(self.inputs), params)
 
-    def update(self, *args: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
-        return optax.with_extra_args_support(self.transformation).update(*args, **extra)
+    def update(
+        self, gradient: PyTree, state: PyTree, params: PyTree, value: Scalar, loss: LocalLoss
+    ) -> tuple[PyTree, PyTree]:
+        return protocol.next_step(self.make(self.inputs), gradient, state, params, value, loss)
 
 
 def _settings(value: Any, enclosing: tuple[int, ...], foreign: list[Any]) -> Any:

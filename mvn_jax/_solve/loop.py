@@ -1,11 +1,15 @@
 """The one loop, for every optimizer, model and kind of data.
 
-Each turn tries one step, and takes it or halves it. The optimizer sees the gradient in local
-coordinates and, as its parameters, the sum of the steps so far, so that momentum carries over.
+Each turn has four parts. It evaluates the likelihood after the pending step, accepts that step or
+halves it, decides whether to stop, and asks the optimizer to propose the next step.
+
+The optimizer sees the gradient in local coordinates and, as its parameters, the sum of the steps so
+far, so that momentum carries over.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +21,7 @@ from mvn_jax._runtime import control
 from mvn_jax._runtime.programs import program
 from mvn_jax._runtime.reuse import Optimizer
 from mvn_jax._runtime.types import Array, PyTree, Scalar
+from mvn_jax._solve import protocol
 from mvn_jax._solve.local import Flat, Local, LocalLoss, flatten, unflatten
 from mvn_jax._status import Status
 
@@ -42,6 +47,14 @@ class Limits(NamedTuple):
     polish: Scalar = False  # go on below the tolerance, as far as rounding allows
 
 
+class Memory(NamedTuple):
+    """What a user's optimizer carries from one set of local coordinates to the next."""
+
+    has_begun: Scalar  # until it has, the state is only a placeholder
+    state: PyTree
+    travelled: Flat  # the sum of its steps
+
+
 class Progress(NamedTuple):
     """Where a climb is. The numbers are those of the last point that it accepted."""
 
@@ -56,36 +69,36 @@ class Progress(NamedTuple):
     idle: Scalar  # steps in a row that gained nothing
     best_norm: Scalar
     history: History
-    memory: PyTree  # of a user's optimizer: whether it has begun, its state and its parameters
+    memory: Memory | None
+
+    @property
+    def optimizer_state(self) -> PyTree:
+        """As the last update of a user's optimizer left it."""
+        return self.memory and self.memory.state
 
 
 def begin(
     params: PyTree, optimizer: Optimizer, local: Local | None, history_length: int
 ) -> Progress:
+    """The progress before the first evaluation."""
     number = jax.tree.leaves(params)[0].dtype.type
-    nan, inf, zero = number(np.nan), number(np.inf), np.int32(0)
-    history = History(*2 * [np.full(history_length, nan)])
-    memory = None
-    if local is not None and not optimizer.is_ours:
-        origin = local.origin()
-        state = jax.eval_shape(optimizer.init, unflatten(origin, local.information))
-        memory = (np.False_, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), state), origin)
-    numbers = (nan, nan, nan, inf, nan, zero, np.int32(RUNNING), zero, inf)
-    return Progress(params, *numbers, history, memory)
+    unknown = np.full(history_length, number(np.nan))
+    return Progress(
+        params,
+        value=number(np.nan),
+        gradient_norm=number(np.nan),
+        noise=number(np.nan),
+        singularity=number(np.inf),
+        tolerance=number(np.nan),
+        steps=np.int32(0),
+        status=np.int32(RUNNING),
+        idle=np.int32(0),
+        best_norm=number(np.inf),
+        history=History(unknown, unknown),
+        memory=None if local is None or optimizer.is_ours else _blank_memory(optimizer, local),
+    )
 
 
-class _Turn(NamedTuple):
-    progress: Progress
-    gradient: Flat
-    pending: Flat  # the next step to try
-    halvings: Scalar
-    taken: Scalar  # steps in these coordinates; -1 before the first evaluation
-    moved: Flat  # their sum
-    state: PyTree  # the optimizer's
-    going: Scalar
-
-
-@program
 def climb(
     local: Local,
     data: Data,
@@ -99,136 +112,247 @@ def climb(
 
     It begins `first_step` away from `local`, and also gives the last finite gradient, or NaN.
     """
-    origin = local.here(data)
-    like, dtype = local.information, origin.dtype
-    state, travelled = optimizer.init(unflatten(origin, like)), origin
-    if progress.memory is not None:
-        begun, earlier, travelled = progress.memory
-        state = control.choose(begun, earlier, control.cast_like(state, earlier))
+    inputs, recipe = optimizer.inputs, optimizer.given(None)
+    return _climb(local, data, progress, limits, first_step, inputs, optimizer=recipe)
 
-    def at(params: PyTree) -> Local:
-        return dataclasses.replace(local, params=params)
 
-    def turn(last: _Turn) -> _Turn:
-        before, first = last.progress, last.taken < 0
-        trial = at(before.params).moved(last.pending)
-        value, gradient = jax.value_and_grad(trial.loss)(origin, data)
-        norm = jnp.abs(gradient).max()
-        finite = jnp.isfinite(value) & jnp.isfinite(norm)
-        accepted = finite & (first | _is_downhill(last, value, gradient) | (not optimizer.is_ours))
+class _Course(NamedTuple):
+    """What is the same in every turn of a climb."""
 
-        noise, singularity = trial.rounding(trial.params)
-        floor = rounding.gradient_floor(noise, dtype)
-        usual = rounding.default_tolerance(noise, dtype)
-        tolerance = jnp.where(limits.tolerance < 0, usual, limits.tolerance)
-        stuck = (jnp.abs(last.pending).max() <= rounding.epsilon(dtype)) | (norm <= floor)
-        stuck |= limits.polish & (norm <= tolerance)
-        idle = jnp.where(stuck & (norm >= before.best_norm / 2), before.idle + 1, 0)
-        steps = before.steps + ~first
-        history = jax.tree.map(
-            lambda log, entry: log.at[steps].set(entry) if log.size else log,
-            before.history,
-            History(-value * data.n, norm),
-        )
-        after = before._replace(
-            params=trial.params,
-            value=value,
-            gradient_norm=norm,
-            noise=noise,
-            singularity=singularity,
-            tolerance=tolerance,
-            steps=steps,
-            idle=idle,
-            best_norm=jnp.minimum(before.best_norm, norm),
-            history=history,
-        )
+    local: Local
+    data: Data
+    limits: Limits
+    optimizer: Optimizer
+    origin: Flat
+    travelled: Flat  # the sum of the steps of earlier climbs
+    first_state: PyTree  # of the optimizer
 
-        # Coordinates that have been moved away from must be made afresh to confirm convergence.
-        fresh = first | jnp.isinf(local.radius)
-        aim = jnp.where(limits.polish, floor, tolerance) / jnp.where(fresh, 1, 2)
-        status = _status(before, after, aim, limits)
-        confirm = ~fresh & (status != RUNNING) & (status != Status.NO_MAXIMUM.value)
-        after = after._replace(status=jnp.where(confirm, RUNNING, status))
-        moved = last.moved + last.pending
-        # Worn coordinates are only a poorer guide, so ours keep them while they lead on quickly.
-        quick = optimizer.is_ours & (last.halvings == 0) & (norm < _QUICK * before.gradient_norm)
-        # Near a singular matrix they wear out within the radius, and then overshoot at every step.
-        misled = (last.taken > 0) & (last.halvings >= _MISLED) & jnp.isfinite(local.radius)
-        going = (status == RUNNING) & (quick | (jnp.abs(moved).max() <= local.radius)) & ~misled
-        taken = last._replace(
-            progress=after, gradient=gradient, halvings=0, taken=last.taken + 1, moved=moved
-        )
+    def at(self, params: PyTree) -> Local:
+        return dataclasses.replace(self.local, params=params)
 
-        # A re-centred move is always valid, so another optimizer's that overflows has diverged.
-        may_halve = ~first & (optimizer.is_ours | jnp.isfinite(local.radius))
-        may_halve &= last.halvings < _MOST_HALVINGS
-        failure = jnp.where(finite, Status.STALLED.value, Status.NON_FINITE.value)
-        collapsed = first & (before.steps > 0) & (before.singularity > _ALL_BUT_SINGULAR)
-        failure = jnp.where(collapsed, Status.NO_MAXIMUM.value, failure)
-        failed = before._replace(status=jnp.where(may_halve, RUNNING, failure))
-        halved = last._replace(
-            progress=failed, pending=last.pending / 2, halvings=last.halvings + 1
-        )
+    @property
+    def wears_out(self) -> Scalar:
+        """Whether the coordinates stay where they were made, and do not follow the steps."""
+        return jnp.isfinite(self.local.radius)
 
-        both: Any = control.cast_like(
-            (taken._replace(state=None), halved._replace(state=None)), blank
-        )
-        this: _Turn = control.choose(accepted, *both)
-        this = this._replace(state=last.state)
-        this = this._replace(going=jnp.where(accepted, going, may_halve))
-        return control.switch((accepted & going).astype(int), [lambda turn: turn, propose], this)
 
-    def propose(turn: _Turn) -> _Turn:
-        now, so_far = turn.progress, travelled + turn.moved
-        loss = LocalLoss(
-            at(now.params), data, so_far, turn.pending, now.value, _value_noise(now, data)
-        )
-        gradient = unflatten(turn.gradient, like)
-        step, state = optimizer.update(
-            gradient,
-            turn.state,
-            unflatten(so_far, like),
-            value=now.value,
-            grad=gradient,
-            value_fn=loss,
-        )
-        # Under x64, optax promotes parts of a float32 state, which a loop cannot carry.
-        return control.cast_like(turn._replace(pending=flatten(step), state=state), turn)
+class _Turn(NamedTuple):
+    """Where a turn leaves the climb."""
 
-    def _is_downhill(last: _Turn, value: Array, gradient: Flat) -> Array:
-        """Where rounding hides the change in the value, the slopes at both ends still show it."""
-        change = value - last.progress.value
-        by_slopes = (last.gradient + gradient) @ last.pending / 2
-        noise = last.progress.noise * jnp.abs(last.pending).sum()
-        hidden = jnp.abs(change) <= _value_noise(last.progress, data)
-        return jnp.where(hidden, by_slopes <= noise, change < 0)
+    progress: Progress
+    gradient: Flat
+    pending: Flat  # the next step to try
+    halvings: Scalar  # of that step
+    taken: Scalar  # steps in these coordinates; -1 before the first evaluation
+    moved: Flat  # their sum
+    going: Scalar
+
+    @property
+    def is_first(self) -> Scalar:
+        return self.taken < 0
+
+
+@program
+def _climb(
+    local: Local,
+    data: Data,
+    progress: Progress,
+    limits: Limits,
+    first_step: Flat,
+    inputs: PyTree,
+    *,
+    optimizer: Optimizer,
+) -> tuple[Progress, Flat]:
+    optimizer, origin, memory = optimizer.given(inputs), local.here(data), progress.memory
+    first_state = optimizer.init(unflatten(origin, local.information))
+    state, travelled = protocol.as_numbers(first_state), origin
+    if memory is not None:
+        state = control.cast_like(state, memory.state)
+        state, travelled = control.choose(memory.has_begun, memory.state, state), memory.travelled
+    course = _Course(local, data, limits, optimizer, origin, travelled, first_state)
 
     # The first turn evaluates the start, so that the likelihood is compiled only once.
-    here = progress._replace(params=local.params, memory=None)
-    counts, unknown = (jnp.int32(0), jnp.int32(-1)), jnp.full_like(origin, jnp.nan)
-    start = _Turn(here, unknown, first_step, *counts, origin, state, jnp.bool(True))
-    blank = 2 * (start._replace(state=None),)
-    end = control.while_loop(lambda turn: turn.going, turn, start)
-    memory = progress.memory and (True, end.state, travelled + end.moved)
-    return end.progress._replace(memory=memory), end.gradient
+    start = _Turn(
+        progress._replace(params=local.params, history=None, memory=None),  # type: ignore[arg-type]
+        gradient=jnp.full_like(origin, jnp.nan),
+        pending=first_step,
+        halvings=jnp.int32(0),
+        taken=jnp.int32(-1),
+        moved=origin,
+        going=jnp.bool(True),
+    )
+    end, state, history = control.while_loop(
+        lambda carried: carried[0].going,
+        lambda carried: _turn(course, *carried),
+        (start, state, progress.history),
+    )
+    if memory is not None:
+        memory = Memory(True, state, travelled + end.moved)
+    return end.progress._replace(history=history, memory=memory), end.gradient
 
 
-def _status(before: Progress, after: Progress, aim: Array, limits: Limits) -> Array:
-    norm, too_noisy = after.gradient_norm, after.noise > rounding.WORST_TOLERANCE
-    gives_up = (after.idle >= _PATIENCE) | (after.steps >= limits.max_steps)
-    converged = (norm <= aim) | (gives_up & (norm <= after.tolerance))
-    rising = (after.singularity > before.singularity) & (after.value <= before.value + after.noise)
-    cases: dict[Status, Any] = {
-        Status.NO_MAXIMUM: (after.singularity > 1) & (rising | converged),
-        Status.PRECISION_LIMIT: too_noisy & (norm <= after.noise),
-        Status.CONVERGED: ~too_noisy & converged,
-        Status.STALLED: after.idle >= _PATIENCE,
-        Status.OUT_OF_STEPS: after.steps >= limits.max_steps,
+def _turn(
+    course: _Course, last: _Turn, state: PyTree, history: History
+) -> tuple[_Turn, PyTree, History]:
+    trial = _evaluate(course, last)
+    accepted = _accept(course, last, trial)
+    taken, halved = _stop(course, last, trial), _halve(course, last, trial)
+    this = control.choose(accepted, control.cast_like(taken, last), control.cast_like(halved, last))
+
+    branches = [lambda turn, state: (turn.pending, state), functools.partial(_propose, course)]
+    pending, state = control.switch((accepted & this.going).astype(int), branches, this, state)
+    return this._replace(pending=pending), state, _recorded(history, this.progress, course.data)
+
+
+def _evaluate(course: _Course, last: _Turn) -> _Turn:
+    """Where the pending step leads, with the loss and its gradient there."""
+    before, limits, dtype = last.progress, course.limits, course.origin.dtype
+    there = course.at(before.params).moved(last.pending)
+    value, gradient = jax.value_and_grad(there.loss)(course.origin, course.data)
+    norm = jnp.abs(gradient).max()
+    noise, singularity = there.rounding(there.params)
+    usual_tolerance = rounding.default_tolerance(noise, dtype)
+    tolerance = jnp.where(limits.tolerance < 0, usual_tolerance, limits.tolerance)
+
+    is_lost_in_rounding = jnp.abs(last.pending).max() <= rounding.epsilon(dtype)
+    is_at_floor = norm <= rounding.gradient_floor(noise, dtype)
+    is_polishing = limits.polish & (norm <= tolerance)
+    gains_nothing = norm >= before.best_norm / 2
+    is_idle = (is_lost_in_rounding | is_at_floor | is_polishing) & gains_nothing
+    after = before._replace(
+        params=there.params,
+        value=value,
+        gradient_norm=norm,
+        noise=noise,
+        singularity=singularity,
+        tolerance=tolerance,
+        steps=before.steps + ~last.is_first,
+        idle=jnp.where(is_idle, before.idle + 1, 0),
+        best_norm=jnp.minimum(before.best_norm, norm),
+    )
+    moved = last.moved + last.pending
+    return last._replace(
+        progress=after, gradient=gradient, halvings=0, taken=last.taken + 1, moved=moved
+    )
+
+
+def _accept(course: _Course, last: _Turn, trial: _Turn) -> Scalar:
+    """Whether to take the step. Ours must lead downhill; a user's need only stay finite."""
+    if not course.optimizer.is_ours:
+        return _is_finite(trial.progress)
+    change = trial.progress.value - last.progress.value
+    # Where rounding hides the change in the value, the slopes at both ends still show it.
+    is_hidden = jnp.abs(change) <= _value_noise(last.progress, course.data)
+    by_slopes = (last.gradient + trial.gradient) @ last.pending / 2
+    noise_in_slopes = last.progress.noise * jnp.abs(last.pending).sum()
+    is_downhill = jnp.where(is_hidden, by_slopes <= noise_in_slopes, change < 0)
+    return _is_finite(trial.progress) & (last.is_first | is_downhill)
+
+
+def _stop(course: _Course, last: _Turn, trial: _Turn) -> _Turn:
+    """An accepted step, with its status and whether to go on in these coordinates."""
+    before, after, is_ours = last.progress, trial.progress, course.optimizer.is_ours
+    is_fresh = last.is_first | ~course.wears_out
+    floor = rounding.gradient_floor(after.noise, course.origin.dtype)
+    aim = jnp.where(course.limits.polish, floor, after.tolerance) / jnp.where(is_fresh, 1, 2)
+    # optax gives steps of exactly zero while it accumulates gradients, or a schedule waits.
+    is_waiting = (not is_ours) & ~last.is_first & ~jnp.any(last.pending != 0)
+    status = _status(before, after, aim, course.limits, is_waiting)
+
+    # Worn coordinates are only a poorer guide, so ours keep them while they lead on quickly.
+    is_quick = (last.halvings == 0) & (after.gradient_norm < _QUICK * before.gradient_norm)
+    is_within_radius = jnp.abs(trial.moved).max() <= course.local.radius
+    # Near a singular matrix they wear out within the radius, and then overshoot at every step.
+    is_misled = (last.taken > 0) & (last.halvings >= _MISLED) & course.wears_out
+    going = (status == RUNNING) & (is_within_radius | (is_ours & is_quick)) & ~is_misled
+
+    # Coordinates that have been moved away from must be made afresh to confirm a verdict.
+    is_final = is_fresh | (status == Status.NO_MAXIMUM.value)
+    after = after._replace(status=jnp.where(is_final, status, RUNNING))
+    return trial._replace(progress=after, going=going)
+
+
+def _halve(course: _Course, last: _Turn, trial: _Turn) -> _Turn:
+    """After a step that was not accepted: try half of it, or fail."""
+    before = last.progress
+    # A re-centred move is always valid, so a user's step that overflows there has diverged.
+    may_halve = ~last.is_first & (course.optimizer.is_ours | course.wears_out)
+    may_halve &= last.halvings < _MOST_HALVINGS
+
+    failure = jnp.where(_is_finite(trial.progress), Status.STALLED.value, Status.NON_FINITE.value)
+    has_collapsed = last.is_first & (before.steps > 0) & (before.singularity > _ALL_BUT_SINGULAR)
+    failure = jnp.where(has_collapsed, Status.NO_MAXIMUM.value, failure)
+    return last._replace(
+        progress=before._replace(status=jnp.where(may_halve, RUNNING, failure)),
+        pending=last.pending / 2,
+        halvings=last.halvings + 1,
+        going=may_halve,
+    )
+
+
+def _propose(course: _Course, turn: _Turn, state: PyTree) -> tuple[Flat, PyTree]:
+    """The optimizer's next step, and its new state."""
+    now, so_far, like = turn.progress, course.travelled + turn.moved, course.local.information
+    noise = _value_noise(now, course.data)
+    loss = LocalLoss(course.at(now.params), course.data, so_far, turn.pending, now.value, noise)
+    step, new_state = course.optimizer.update(
+        unflatten(turn.gradient, like),
+        protocol.with_keys(state, course.first_state),
+        unflatten(so_far, like),
+        now.value,
+        loss,
+    )
+    # Under x64, optax promotes parts of a float32 state, which a loop cannot carry.
+    proposal = flatten(step), protocol.as_numbers(new_state)
+    return control.cast_like(proposal, (turn.pending, state))
+
+
+def _status(
+    before: Progress, after: Progress, aim: Array, limits: Limits, is_waiting: Scalar
+) -> Array:
+    """The first verdict that holds, or RUNNING."""
+    norm, is_too_noisy = after.gradient_norm, after.noise > rounding.WORST_TOLERANCE
+    is_idle, is_out_of_steps = after.idle >= _PATIENCE, after.steps >= limits.max_steps
+    has_converged = (norm <= aim) | ((is_idle | is_out_of_steps) & (norm <= after.tolerance))
+    is_rising = after.singularity > before.singularity
+    is_rising &= after.value <= before.value + after.noise
+    # A wait may end at any step. It is a stall only if it has used up most of them.
+    has_waited_in_vain = is_out_of_steps & (after.idle > after.steps // 2)
+    has_stalled = is_idle & (~is_waiting | has_waited_in_vain)
+    verdicts = {
+        Status.NO_MAXIMUM: (after.singularity > 1) & (is_rising | has_converged),
+        Status.PRECISION_LIMIT: is_too_noisy & (norm <= after.noise),
+        Status.CONVERGED: ~is_too_noisy & has_converged,
+        Status.STALLED: has_stalled,
+        Status.OUT_OF_STEPS: is_out_of_steps,
     }
     status = jnp.int32(RUNNING)
-    for code, holds in reversed(cases.items()):
+    for code, holds in reversed(verdicts.items()):
         status = jnp.where(holds, code.value, status)
     return status
+
+
+def _recorded(history: History, now: Progress, data: Data) -> History:
+    if not history.log_likelihood.size:
+        return history
+    entries = History(-now.value * data.n, now.gradient_norm)
+    return jax.tree.map(lambda log, entry: log.at[now.steps].set(entry), history, entries)
+
+
+def _blank_memory(optimizer: Optimizer, local: Local) -> Memory:
+    """Of the right shapes. `climb` calls `init`, which would else be a program of its own."""
+
+    def first_state(inputs: PyTree, params: PyTree) -> PyTree:
+        return protocol.as_numbers(optimizer.given(inputs).init(params))
+
+    origin = local.origin()
+    shapes = jax.eval_shape(first_state, optimizer.inputs, unflatten(origin, local.information))
+    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return Memory(np.False_, blank, origin)
+
+
+def _is_finite(progress: Progress) -> Scalar:
+    return jnp.isfinite(progress.value) & jnp.isfinite(progress.gradient_norm)
 
 
 def _value_noise(progress: Progress, data: Data) -> Array:
