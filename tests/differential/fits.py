@@ -1,0 +1,182 @@
+"""`fit`: the eager float64 one is confirmed by the plain gradient, and every route is held to it.
+
+The route gets the same data in other units, and with rows and columns in another order.
+"""
+
+import dataclasses
+
+import numpy as np
+
+import mvn_jax as mvn
+from tests.differential import oracle, samples
+from tests.differential.families import FAMILIES
+from tests.differential.oracle import Undecidable, assert_within
+from tests.differential.routes import Route
+
+FLOAT32_ACCURACY = 2e-3  # the loosest default tolerance, in local coordinates
+# Below this amplification, a fit has to succeed.
+WELL_CONDITIONED = {np.float32: 30, np.float64: 1e4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    sample: samples.Sample
+    design: np.ndarray  # its first column is the intercept
+
+    def arrays(self):
+        sample = self.sample
+        return {
+            "rows": sample.rows,
+            "weights": sample.weights,
+            "mask": sample.mask,
+            "design": self.design,
+        }
+
+    def amplification(self):
+        """Of the complete rows and their covariates. If it is finite, the likelihood is bounded."""
+        rows, weights = self.sample.counted()
+        table = np.hstack([self.design[self.sample.weights > 0, 1:], rows])
+        complete = ~np.isnan(table).any(axis=1)
+        if complete.sum() <= table.shape[1]:
+            return np.inf
+        root = oracle.moments(table[complete], weights[complete])[1]
+        sizes = np.sqrt(np.nanmean(table**2, axis=0))
+        return oracle.amplification(root, sizes)
+
+
+def draw_job(random, setting):
+    sample = samples.draw_sample(
+        random, setting.n, setting.d, setting.route.dtype, setting.weighted, setting.gaps, False
+    )
+    covariates = random.normal(size=(setting.n, 2 if setting.mean == "linear" else 0))
+    return Job(sample, np.hstack([np.ones((setting.n, 1)), covariates.astype(np.float32)]))
+
+
+def changed(random, family, job):
+    """The same job in other units and orders, and the function that takes its answer back."""
+    sample, (n, d) = job.sample, job.sample.rows.shape
+    rows = samples.choose(random, [np.arange(n), random.permutation(n)])
+    other_order = random.permutation(d) if family.exchangeable else np.arange(d)[::-1]
+    columns = samples.choose(random, [np.arange(d), other_order])
+    units, cells = samples.units(random, d, family.mixed_units), np.ix_(rows, columns)
+    with np.errstate(over="ignore"):  # junk may become infinite
+        values = (sample.rows[cells] * units).astype(sample.rows.dtype)
+    moved = samples.Sample(sample.kind, values, sample.weights[rows], sample.mask[cells])
+    observed = np.nan_to_num(moved.counted()[0])
+    oracle.require_range(np.mean(observed**2, axis=0), sample.rows.dtype)
+
+    def back(answer):
+        undo = np.argsort(columns)
+        mean = np.broadcast_to(answer["mean"] / units, (n, d))[np.ix_(np.argsort(rows), undo)]
+        cov = (answer["cov"] / np.outer(units, units))[np.ix_(undo, undo)]
+        jacobian = moved.weights @ moved.mask @ np.log(units)
+        return answer | {"mean": mean, "cov": cov, "value": answer["value"] + jacobian}
+
+    return Job(moved, job.design[rows]), back
+
+
+def fitter(setting, route):
+    def call(rows, weights, mask, design):
+        means = {"free": None, "known": np.zeros(setting.d)}
+        mean = mvn.Linear(design) if setting.mean == "linear" else means[setting.mean]
+        return mvn.fit(
+            rows,
+            FAMILIES[setting.subject].model(setting.d, mean),
+            weights=weights if setting.weighted else None,
+            mask=mask if setting.gaps else None,
+            throw=False,
+        )
+
+    def read(fit):
+        status = fit.status.value if route.is_eager else fit.status
+        estimates = {"mean": fit.mean, "cov": fit.cov, "params": fit.params}
+        return estimates | {"status": status, "value": fit.log_likelihood}
+
+    return route.runner(call, read)
+
+
+def status_of(answer):
+    return mvn.Status(int(answer["status"]))
+
+
+def assert_status_is_true(setting, job, status, dtype):
+    growth = job.amplification()
+    if status != "converged":
+        assert growth > WELL_CONDITIONED[dtype], f"{status}, at an amplification of {growth:.1e}"
+    if status == "no maximum":
+        stored = np.finfo(setting.route.dtype).eps
+        assert growth * stored > 1e-3, f"no maximum, at an amplification of {growth:.1e}"
+    if setting.subject == "unstructured" and not setting.gaps and setting.mean != "known":
+        assert growth < 1e15 or status == "no maximum", f"{status}, for singular data"
+
+
+def assert_is_stationary(setting, job, answer):
+    """The estimates are of the model, and the plain gradient is zero in every direction of it."""
+    rows, weights = job.sample.counted()
+    kept, n = job.sample.weights > 0, weights.sum()
+    root = oracle.cholesky(answer["cov"])
+    sd, growth = oracle.spread(root), oracle.amplification(root)
+    size = np.abs(answer["mean"] / sd).max()
+    limit = oracle.allowance(np.float64, growth * (growth + size)) + 1e-7
+
+    cov, directions = FAMILIES[setting.subject].plain(answer["params"], setting.d)
+    assert_within("the covariance of the parameters", cov, answer["cov"], limit * np.outer(sd, sd))
+    residuals = rows - np.broadcast_to(answer["mean"], job.sample.rows.shape)[kept]
+    value = weights @ oracle.logpdf(residuals, root)[0]
+    assert_within("the log-likelihood", answer["value"], value, n * limit)
+
+    in_means, in_cov = oracle.scores(residuals, weights, root)
+    if setting.mean != "known":
+        in_coefficients = job.design[kept].T @ in_means @ root
+        assert np.abs(in_coefficients).max() < n * limit, "the mean is not stationary"
+    for direction in directions:
+        length = np.linalg.norm(oracle.whiten(root, oracle.whiten(root, direction).T))
+        slope = abs((in_cov * direction).sum())
+        assert slope <= n * length * limit, f"the gradient per row is {slope / n / length:.1e}"
+
+
+def assert_same_maximum(setting, job, found, wanted):
+    """Judged by the plain likelihood of the estimates, since a maximum may be flat."""
+    rows, weights = job.sample.counted()
+    kept, n, dtype = job.sample.weights > 0, weights.sum(), setting.precision
+    root = oracle.cholesky(wanted["cov"])
+    growth = oracle.amplification(root)
+    size = np.abs(wanted["mean"] / oracle.spread(root)).max()
+    rounding = oracle.allowance(dtype, growth * (growth + size))
+    accuracy = rounding + (FLOAT32_ACCURACY if dtype == np.float32 else 1e-5)
+
+    residuals = rows - found["mean"][kept]
+    value = weights @ oracle.logpdf(residuals, oracle.cholesky(found["cov"]))[0]
+    loss = (wanted["value"] - value) / n
+    limit = setting.d * accuracy**2 + oracle.allowance(np.float64, growth * (growth + size))
+    assert abs(loss) < limit, f"a maximum that is {loss:.1e} lower per row"
+    logarithms = oracle.allowance(dtype) * 30 * setting.d  # of units up to 1e12
+    assert_within("its log-likelihood", found["value"], value, n * (rounding + limit + logarithms))
+
+
+def fit(setting):
+    eager, on_route = fitter(setting, Route("host", np.float64)), fitter(setting, setting.route)
+
+    def check(random):
+        job = draw_job(random, setting)
+        other, back = changed(random, FAMILIES[setting.subject], job)
+        try:
+            compare(job, eager(**job.arrays()), back(on_route(**other.arrays())))
+        except AssertionError as error:
+            raise AssertionError(f"{job.sample.kind}: {error}") from error
+
+    def compare(job, wanted, found):
+        first, second = status_of(wanted), status_of(found)
+        assert_status_is_true(setting, job, first, np.float64)
+        assert_status_is_true(setting, job, second, setting.precision)
+        if first == "converged":
+            assert_is_stationary(setting, job, wanted)
+        if first == second == "converged":
+            assert_same_maximum(setting, job, found, wanted)
+        elif first != second:
+            if "precision limit" in (first, second) or setting.route.dtype == np.float32:
+                assert (first, second) != ("no maximum", "converged"), "converged, with no maximum"
+                raise Undecidable
+            raise AssertionError(f"{first}, but on this route {second}")
+
+    return check
