@@ -13,7 +13,7 @@ from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import cast, constant, is_staging, is_traced, namespace, plain_rules
 from mvn_jax._runtime.programs import python_or_program
 from mvn_jax._runtime.types import PyTree, Scalar
-from mvn_jax._solve import outcome
+from mvn_jax._solve import outcome, rank
 from mvn_jax._solve.implicit import at_maximum
 from mvn_jax._solve.loop import Limits
 from mvn_jax._solve.options import Options
@@ -121,7 +121,11 @@ def estimate(
         search = members_in_turn(search)
     solutions, count = search(model, data, init, limits)
     best = control.pick(solutions, _best(solutions))
-    status = xp.where(blocked, blocked, best.progress.status)
+    status = best.progress.status
+    if not (data.is_reduced and model.follows_dtype()):  # else the obstacle has judged the rank
+        is_ours = method.optimizer is None
+        status = rank.judged(best.progress, model.gaussian, data, model.marginals, is_ours=is_ours)
+    status = xp.where(blocked, blocked, status)
     params, value = best.progress.params, best.progress.value
     if is_traced(live):
         params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))

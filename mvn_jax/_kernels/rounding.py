@@ -50,6 +50,14 @@ def resolution(eps: Scalar) -> Scalar:
     return xp.where(eps > 1e-5, eps, xp.maximum(5 * eps, 5e-14))
 
 
+def above_zero(finest: Vector) -> Vector:
+    """A column of zeros has no rounding to go by, so it gets far less than any other column has."""
+    xp = namespace(finest)
+    least = xp.where(finest > 0, finest, np.inf).min()
+    stand_in = xp.where(least < np.inf, least, 1) * epsilon(finest.dtype)
+    return xp.where(finest > 0, finest, stand_in)
+
+
 def one_pass_limit(dtype: Any) -> float:
     """Up to this amplification, a raw scatter matrix keeps three quarters of the digits."""
     return epsilon(dtype) ** -0.125

@@ -16,21 +16,12 @@ _MOST_NAMED_COLUMNS = 2000  # finding those that are collinear takes a dense dec
 _VANISHED = 1e-8  # of a column's spread, where the model's mean passes through all its values
 
 
-def explain(problem: Any, fit: Any, options: Any) -> tuple[Status, ValueError]:
-    """Why a fit failed. That may show that it had no maximum to find."""
-    status, started = fit.status, fit._model is not None
-    if started and status in (Status.NO_MAXIMUM, Status.PRECISION_LIMIT) and fit.sd.ndim == 1:
-        exact = fit.sd <= _VANISHED * problem.model.marginals.spread
-        if 0 < exact.sum() < fit.width:
-            return Status.NO_MAXIMUM, _constant(fit.columns, exact, about_a_mean=True)
-    if status == Status.NO_MAXIMUM or not started:
-        return status, obstacle_error(status, problem, fit if started else None)
-    # With a model of the user's, only a failure shows that a constant column is the obstacle.
-    if fit.model == "custom" and status != Status.OUT_OF_STEPS and np.isfinite(fit.gradient_norm):
-        constant = problem.model.constant_columns(problem.data)
-        if constant.any():
-            return Status.NO_MAXIMUM, _constant(fit.columns, constant)
-    return status, ConvergenceError(_loop_message(problem, fit, options))
+def explain(problem: Any, fit: Any, options: Any) -> ValueError:
+    """Why a fit failed."""
+    started = fit._model is not None
+    if fit.status == Status.NO_MAXIMUM or not started:
+        return obstacle_error(fit.status, problem, fit if started else None)
+    return ConvergenceError(_loop_message(problem, fit, options))
 
 
 def obstacle_error(status: Status, problem: Any, fit: Any = None) -> ValueError:
@@ -53,13 +44,7 @@ def singular_error(
     """Why residuals with this root, which cost `spent` of the rows, have no maximum."""
     (root, finest), d = to_host((root, finest)), len(root)
     if rows - spent < d:
-        hint = " (are the data transposed?)" if 2 * rows < d else ""
-        needed = f"n > d = {d}" if spent == 1 else f"{d + spent} rows with this mean"
-        return NoMaximumError(
-            f"there is no maximum: {int(rows)} rows cannot fix the covariance of "
-            f"{column_list(columns, range(d))}; that takes {needed}{hint}. Add rows, or fit a "
-            "model with fewer parameters, such as models.diagonal() or models.factor(k)"
-        )
+        return _too_few_rows(rows, spent, d, columns)
     if (constant := linalg.row_norms(root) <= finest).any():
         return _constant(columns, constant, about_a_mean=spent != 1)
     involved = _dependent(root / finest[:, None])
@@ -102,17 +87,38 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
             f"{column_list(columns, apart[0])} are never observed together, so nothing fixes their "
             "covariance. Leave one out, or fit a model that constrains it"
         )
-    which, has_one = "some columns", fit is not None and fit.sd.ndim == 1
-    if has_one and fit.width <= _MOST_NAMED_COLUMNS and np.isfinite(fit.scale_tril).all():
-        limit = rounding.singularity_limit(problem.dtype) * linalg.row_norms(fit.scale_tril)
-        which = column_list(
-            columns, _dependent(fit.scale_tril / np.fmax(limit, marginals.finest)[:, None])
-        )
+    spent = mean.size(2) - mean.size(1) if is_saturated else 0
+    if is_saturated and marginals.rows - spent < data.values.shape[1]:
+        yield _too_few_rows(marginals.rows, spent, data.values.shape[1], columns)
+    if fit is not None and fit.sd.ndim == 1:
+        vanished = fit.sd <= _VANISHED * marginals.spread
+        if 0 < vanished.sum() < fit.width:
+            yield _constant(columns, vanished, about_a_mean=True)
     yield NoMaximumError(
-        f"there is no maximum: the likelihood keeps rising as the covariance of {which} becomes "
-        f"singular. They are collinear, to {rounding.singularity_limit(problem.dtype):.0e} (the "
-        "limit with gaps or a model) or to the rounding of the stored values, or too few rows "
-        "observe them together. Leave one out, or fit a model with fewer parameters"
+        "there is no maximum: the likelihood keeps rising as the covariance of "
+        f"{_singular_columns(problem, fit)} becomes singular. They are collinear, to within the "
+        "rounding of the stored values, or too few rows observe them together. Leave one out, or "
+        "fit a model with fewer parameters"
+    )
+
+
+def _singular_columns(problem: Any, fit: Any) -> str:
+    """Those in which the covariance of a failed fit is nearest to singular."""
+    has_one_matrix = fit is not None and fit.sd.ndim == 1 and fit.width <= _MOST_NAMED_COLUMNS
+    if not has_one_matrix or not np.isfinite(fit.scale_tril).all():
+        return "some columns"
+    limit = rounding.singularity_limit(problem.dtype) * fit.sd
+    finest = np.fmax(limit, problem.model.marginals.finest)
+    return column_list(fit.columns, _dependent(fit.scale_tril / finest[:, None]))
+
+
+def _too_few_rows(rows: Scalar, spent: int, d: int, columns: Names) -> NoMaximumError:
+    hint = " (are the data transposed?)" if 2 * rows < d else ""
+    needed = f"n > d = {d}" if spent == 1 else f"{d + spent} rows with this mean"
+    return NoMaximumError(
+        f"there is no maximum: {int(rows)} rows cannot fix the covariance of "
+        f"{column_list(columns, range(d))}; that takes {needed}{hint}. Add rows, or fit a "
+        "model with fewer parameters, such as models.diagonal() or models.factor(k)"
     )
 
 
@@ -182,8 +188,9 @@ def _precision_limit(dtype: Any) -> str:
     remedy = "centre the columns" if dtype == np.float64 else "use float64 (pass a NumPy array)"
     return (
         f"precision limit: rounding to {np.dtype(dtype)} moves the gradient by more than "
-        f"{rounding.WORST_TOLERANCE}, because columns are nearly collinear or a mean is far larger "
-        f"than its spread. Leave out a nearly redundant column, or {remedy}"
+        f"{rounding.WORST_TOLERANCE}, because columns are nearly collinear, as one huge outlier "
+        "can make them, or a mean is far larger than its spread. Leave out such a row or a nearly "
+        f"redundant column, or {remedy}"
     )
 
 

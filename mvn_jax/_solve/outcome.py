@@ -71,7 +71,7 @@ def assemble(problem: Problem, found: Found, options: Options) -> tuple[Fit, Val
         fields["maxima"] = _distinct_maxima(problem, found)
     error = None
     if status != Status.CONVERGED:
-        fields["status"], error = failures.explain(problem, Fit(**fields), options)
+        error = failures.explain(problem, Fit(**fields), options)
     kept = {
         name: fields.pop(name)
         for name in ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")

@@ -66,9 +66,12 @@ class Unstructured(Family):
             return rounding.rank_obstacle(
                 marginals.anchor, root, marginals.rows - spent, marginals.epsilon, marginals.spread
             )
-        if data.mask is None:
-            return Status.CONVERGED.value
-        return ~seen_together(data).all() * Status.NO_MAXIMUM.value
+        # With so few rows, some pattern of gaps has fewer than its columns need.
+        spent = model.mean.size(2) - model.mean.size(1)
+        has_none = model.marginals.rows - spent < model.width
+        if data.mask is not None:
+            has_none |= ~seen_together(data).all()
+        return has_none * Status.NO_MAXIMUM.value
 
     def is_concave(self, data: Data) -> bool:
         return data.mask is None

@@ -1,0 +1,158 @@
+"""Is there no maximum, or is it only beyond our arithmetic? The data decide.
+
+A climb stops where its covariance can no longer be told from a singular one. Forming a covariance
+squares the rounding errors, so that happens long before the columns are collinear as stored. The
+rows themselves tell the two cases apart, as nothing needs to be squared to find their rank.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from mvn_jax._data.likelihood import Data
+from mvn_jax._data.marginals import Marginals
+from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.moment_root import root_of_moments
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.programs import numpy_or_program, program
+from mvn_jax._runtime.types import Array, PyTree, Scalar, Vector
+from mvn_jax._solve.loop import Progress
+from mvn_jax._solve.metric import Gaussian
+from mvn_jax._status import Status
+
+_ROUNDING_ONLY = 2  # a spread of less than this, in units of the rounding, is none
+_ROUNDINGS_IN_A_COVARIATE = 4
+
+
+def judged(
+    end: Progress, gaussian: Gaussian, data: Data, stored: Marginals, *, is_ours: bool
+) -> Scalar:
+    """The status of a climb. If it ran into a singular covariance, the data say what that means."""
+    suspicious = [Status.NO_MAXIMUM, Status.PRECISION_LIMIT]
+    if is_ours:  # a user's optimizer may break down of itself
+        suspicious += [Status.NON_FINITE, Status.STALLED]
+    is_suspicious = (end.status == np.array(suspicious, np.int32)).any()
+    has_started = namespace(end.value).isfinite(end.value)
+
+    def look_at_data(status: Scalar) -> Scalar:
+        evaluate = program(_reached, to_numpy=namespace(data) is np)  # beside the rows
+        return _status(status, evaluate(gaussian, end.params, data), data, stored)
+
+    return control.when(is_suspicious & has_started, look_at_data, end.status)
+
+
+class _Reached(NamedTuple):
+    """What matters here of the Gaussian at which a climb ended."""
+
+    mean: Float[Array, "#m d"]
+    spread: Vector
+    sensitivity: Float[Array, "#m d"]  # one over the spread that the other columns leave to each
+
+
+def _reached(gaussian: Gaussian, params: PyTree, data: Data) -> _Reached:
+    mean, covariance = gaussian(params, data)
+    d = data.values.shape[1]
+    spread = jnp.sqrt(covariance.diagonal()).reshape(-1, d).mean(axis=0)
+    return _Reached(mean, spread, jnp.sqrt(covariance.inverse_diagonal()).reshape(-1, d))
+
+
+@numpy_or_program
+def _status(status: Scalar, reached: _Reached, data: Data, stored: Marginals) -> Scalar:
+    xp, (mean, spread, sensitivity) = namespace(reached, data, stored), reached
+    units = xp.maximum(stored.spread, spread)
+    growth = xp.where(xp.isnan(sensitivity), np.inf, sensitivity * units)
+
+    is_below_storage = (sensitivity * rounding.above_zero(stored.finest)).max() > 1
+    is_unbounded = is_below_storage | _are_collinear(mean, data, stored, growth, units)
+
+    has_collapsed = status == Status.NO_MAXIMUM.value
+    # A climb can break down well before the limit, as one step may square the growth.
+    is_near_limit = growth.max() ** 2 * rounding.singularity_limit(mean.dtype) > 1
+    cases = [is_unbounded & (has_collapsed | is_near_limit), has_collapsed]
+    causes = [Status.NO_MAXIMUM.value, Status.PRECISION_LIMIT.value]
+    return xp.select(cases, causes, status).astype(np.int32)
+
+
+def _are_collinear(
+    mean: Array, data: Data, stored: Marginals, growth: Float[Array, "#m d"], units: Vector
+) -> Scalar:
+    """Whether a mean can pass through a combination of the suspect columns, to their rounding."""
+    xp, eps = namespace(mean, data, stored, growth), rounding.epsilon(data.values.dtype)
+    suspect_columns, suspect_rows = _suspects(data, growth)
+    # One more column than there are rows is collinear in any case, so no more need be looked at.
+    worst_first = xp.argsort(-growth.max(axis=0))[: len(data.values) + 1]
+    chosen, units = suspect_columns[worst_first], units[worst_first]
+
+    magnitude = rounding.magnitudes(stored.anchor[worst_first], units)
+    finest = rounding.resolution(xp.maximum(stored.epsilon[worst_first], eps)) * magnitude
+    values = xp.take(data.values, worst_first, axis=1) * chosen / finest
+    covariates = _covariates(data, xp.take(mean, worst_first, axis=1) * chosen / magnitude)
+    spreads, spent = _residual_spreads(values, covariates, chosen, data.weights * suspect_rows)
+
+    # Too few rows are always collinear. Then ask whether something else explains the failure: a
+    # spread that is more than rounding, but as narrow as the covariance was at its narrowest.
+    rows = xp.minimum(suspect_rows.sum(), stored.rows)
+    are_too_few = rows < chosen.sum() + spent
+    crowding = xp.sqrt(xp.maximum(chosen.sum() / xp.maximum(rows, 1), 1))
+    narrowest = 2 * crowding * xp.where(chosen, units / finest, 0).max() / growth.max()
+    is_explained = ((spreads > _ROUNDING_ONLY) & (spreads < narrowest)).any()
+
+    # Values that we had to round ourselves, as under `jit` without x64, prove nothing.
+    are_as_stored = (~chosen | (stored.epsilon[worst_first] >= eps)).all()
+    return xp.where(are_too_few, ~is_explained, are_as_stored & (spreads.min() <= _ROUNDING_ONLY))
+
+
+def _suspects(
+    data: Data, growth: Float[Array, "#m d"]
+) -> tuple[Bool[Array, " d"], Bool[Array, " m"]]:
+    """The columns in which the covariance has become singular, and the rows that see them all.
+
+    Any other column that all those rows see joins them, as it costs no row.
+    """
+    # A column with only a small part in the singular combination still stands far above the rest.
+    cells = growth >= growth.max() ** 0.25
+    columns, rows = cells.any(axis=0), cells.any(axis=1) & (data.weights != 0)
+    if data.mask is None:
+        return namespace(columns).ones_like(columns), rows
+    rows &= (data.mask | ~columns).all(axis=1)
+    seen_throughout = (data.mask | ~rows[:, None]).all(axis=0) & rows.any()
+    return columns | seen_throughout, rows
+
+
+def _covariates(data: Data, standardized_mean: Float[Array, "#m k"]) -> Float[Array, "m p"]:
+    """Columns that span what the mean can do, in units of their rounding."""
+    xp = namespace(data, standardized_mean)
+    if data.design is not None and data.design.ndim == 2:
+        covariates = data.design
+    else:
+        covariates = data.ones * xp.ones_like(data.values[:, :1])
+        if len(standardized_mean) > 1:  # with no design for all columns, their means stand in
+            covariates = xp.concatenate([covariates, standardized_mean], axis=1)
+    return covariates / (_ROUNDINGS_IN_A_COVARIATE * rounding.epsilon(covariates.dtype))
+
+
+def _residual_spreads(
+    values: Float[Array, "m k"],
+    covariates: Float[Array, "m p"],
+    chosen: Bool[Array, " k"],
+    weights: Float[Array, " m"],
+) -> tuple[Vector, Scalar]:
+    """The singular values of the least-squares residuals, and how many rows those cost.
+
+    Every column is in units of its rounding, and counts as having that much noise of its own. One
+    that is not `chosen` is zero, and gets a spread that passes for ordinary.
+    """
+    xp, count = namespace(values, covariates, weights), covariates.shape[1]
+    shares = xp.abs(weights)[:, None]
+    shares = shares / xp.where(shares.sum() > 0, shares.sum(), 1)
+    joint = xp.where(shares > 0, xp.concatenate([covariates, values], axis=1), 0)
+    root = root_of_moments(joint, shares)
+
+    ordinary = 1 / rounding.epsilon(values.dtype)
+    noise = xp.pad(xp.where(chosen, 1, ordinary), (count, 0), constant_values=1).astype(root.dtype)
+    root = linalg.triangular_root(xp.concatenate([root.T, xp.diag(noise)]))
+    spent = (linalg.diagonal(root)[:count] > 10 * _ROUNDING_ONLY).sum()
+    return linalg.thin_svd(root[count:, count:])[1], spent
