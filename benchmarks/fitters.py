@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.linalg
+import scipy.optimize
 
 import mvn_jax as mvn
 from benchmarks import data
 from benchmarks.external import run_r
 from benchmarks.harness import best_seconds, optional, timed
+
+_MOST_PROFILED_COLUMNS = 1000  # beyond which scikit-learn's randomized method is far quicker
 
 
 class Fitted(NamedTuple):
@@ -132,47 +136,83 @@ def gaussian_process(row: np.ndarray, places: np.ndarray) -> dict[str, Fitter]:
     return {"scikit-learn": timing(fit, lambda found: found.log_marginal_likelihood_value_)}
 
 
+def _minimized(loss: Callable[[Any], Any], init: Any) -> Any:
+    """The least value that optax's L-BFGS finds, to a gradient of 1e-7."""
+    optimizer = optax.lbfgs()
+
+    def step(carry: Any) -> Any:
+        params, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        updates, state = optimizer.update(
+            grad, state, params, value=value, grad=grad, value_fn=loss
+        )
+        return optax.apply_updates(params, updates), state
+
+    def unfinished(carry: Any) -> Any:
+        count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
+        return (count == 0) | ((count < 2000) & (optax.tree.norm(grad, ord="inf") > 1e-7))
+
+    _, state = jax.lax.while_loop(unfinished, step, (init, optimizer.init(init)))
+    return optax.tree.get(state, "value")
+
+
+def _timed_loss(call: Callable[[], Any], n: int) -> Fitter:
+    """`call` gives a loss per row."""
+    in_float64 = jax.enable_x64(True)(lambda: np.asarray(call()))
+    return timing(in_float64, lambda value: np.nan_to_num(-value * n, nan=-np.inf))
+
+
 def lbfgs(rows: np.ndarray, build: Any, init: Any) -> dict[str, Fitter]:
-    """The same `build` under jax.scipy and optax, jitted whole, to a gradient of 1e-7 per row."""
-    optimizer, mask = optax.lbfgs(), ~np.isnan(rows)
+    """The same `build` under jax.scipy and optax, jitted whole."""
+    mask = ~np.isnan(rows)
+    is_complete = mask.all()
 
     def loss(params: Any, rows: Any) -> Any:
         mean, cov = build(params)
-        if mask.all():
+        if is_complete:
             return -jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov).mean()
         covs = jnp.where(mask[:, :, None] & mask[:, None], cov, jnp.eye(len(cov)) / (2 * np.pi))
         residuals = jnp.where(mask, rows - mean, 0)
         one = lambda pair: jax.scipy.stats.multivariate_normal.logpdf(pair[0], 0 * pair[0], pair[1])  # noqa: E731
         return -jax.lax.map(one, (residuals, covs), batch_size=32).mean()
 
-    @jax.jit
-    def fit(params: Any, rows: Any) -> Any:
-        objective = functools.partial(loss, rows=rows)
+    fit = jax.jit(lambda init, rows: _minimized(functools.partial(loss, rows=rows), init))
+    filled = np.nan_to_num(rows)
+    return {"jax.scipy and L-BFGS": _timed_loss(lambda: fit(init, filled), len(rows))}
 
-        def step(carry: Any) -> Any:
-            params, state = carry
-            value, grad = optax.value_and_grad_from_state(objective)(params, state=state)
-            updates, state = optimizer.update(
-                grad, state, params, value=value, grad=grad, value_fn=objective
-            )
-            return optax.apply_updates(params, updates), state
 
-        def unfinished(carry: Any) -> Any:
-            count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
-            return (count == 0) | ((count < 2000) & (optax.tree.norm(grad, ord="inf") > 1e-7))
+def lbfgs_on_moments(rows: np.ndarray, build_cov: Any, init: Any) -> dict[str, Fitter]:
+    """With complete rows and a free mean, a structure needs only the sample covariance."""
 
-        return optax.tree.get(
-            jax.lax.while_loop(unfinished, step, (params, optimizer.init(params)))[1], "value"
-        )
+    def loss(params: Any, sample: Any) -> Any:
+        root = jnp.linalg.cholesky(build_cov(params))
+        trace = jnp.trace(jax.scipy.linalg.cho_solve((root, True), sample))
+        return jnp.log(jnp.diag(root)).sum() + (trace + len(root) * np.log(2 * np.pi)) / 2
 
-    call = jax.enable_x64(True)(
-        lambda: np.asarray(fit(init, np.nan_to_num(rows) if not mask.all() else rows))
-    )
-    return {
-        "jax.scipy and L-BFGS": timing(
-            call, lambda value: np.nan_to_num(-value * len(rows), nan=-np.inf)
-        )
-    }
+    fit = jax.jit(lambda init, sample: _minimized(functools.partial(loss, sample=sample), init))
+    timer = _timed_loss(lambda: fit(init, np.cov(rows.T, bias=True)), len(rows))
+    return {"numpy.cov and L-BFGS": timer}
+
+
+def profiled_factors(rows: np.ndarray, k: int) -> dict[str, Fitter]:
+    """Factors from the sample covariance: SciPy finds the unique variances, `eigh` the rest."""
+    n, d = rows.shape
+
+    def fit() -> float:
+        sample = np.cov(rows.T, bias=True)
+
+        def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            scaled = sample * np.exp(-np.add.outer(logs, logs) / 2)
+            values, vectors = scipy.linalg.eigh(scaled, subset_by_index=[d - k, d - 1])
+            strengths = np.maximum(values - 1, 0)
+            value = logs.sum() + np.trace(scaled) + (np.log1p(strengths) - strengths).sum()
+            return value, 1 - np.diag(scaled) + vectors**2 @ strengths
+
+        start = np.log(np.diag(sample) / 2)
+        found = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", tol=1e-10)
+        return -n / 2 * (found.fun + d * np.log(2 * np.pi))
+
+    return {"numpy.cov and SciPy": timing(fit)} if d <= _MOST_PROFILED_COLUMNS else {}
 
 
 def _in_r(package: str, code: str, table: np.ndarray, before: str = "") -> dict[str, Fitter]:

@@ -22,7 +22,8 @@ class Job(NamedTuple):
 def factor_job(n: int, d: int, k: int) -> Job:
     rows = data.factor_rows(n, np.random.default_rng(1).standard_normal((d, k)), 0.0)
     call = functools.partial(mvn.fit, rows, mvn.models.factor(k))
-    return Job(f"factor({k}), {n:,} x {d:,}", call, fitters.factor_analysis(rows, k))
+    peers = fitters.factor_analysis(rows, k) | fitters.profiled_factors(rows, k)
+    return Job(f"factor({k}), {n:,} x {d:,}", call, peers)
 
 
 def confirmatory_job(n: int, d: int, share: float) -> Job:

@@ -7,7 +7,7 @@ import functools
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -28,65 +28,89 @@ KINDS = [
     fits.model_job,
     fits.model_job,
 ]
-_SHORT = 5e-3  # seconds
+_NOTICEABLE = 0.02  # seconds; a job is long if either side takes so much
 
 
-def measure(job: Job, budget: float) -> dict[str, Any] | None:
-    """None if no peer gets our result."""
+class Record(NamedTuple):
+    call: str
+    details: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    peer_is_right: bool
+    first_call: float
+    peer_first_call: float
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_seconds / self.seconds
+
+    @property
+    def is_long(self) -> bool:
+        return max(self.seconds, self.peer_seconds) >= _NOTICEABLE
+
+    @property
+    def kind(self) -> str:
+        return self.call.partition(",")[0]
+
+    def cells(self) -> list[str]:
+        peer = self.peer if self.peer_is_right else f"{self.peer}, whose result is worse"
+        times = milliseconds(self.seconds), peer, milliseconds(self.peer_seconds)
+        firsts = f"{self.first_call:.3f}", f"{self.peer_first_call:.3f}"
+        return [self.call, self.details, *times, f"{self.ratio:.2f}x", *firsts]
+
+
+def measure(job: Job, budget: float) -> Record:
+    """Race the fastest peer that is right or, if none is, the fastest of all."""
     jax.clear_caches()
     ours = job.ours(budget)
     assert ours is not None
     ran = {name: found for name, peer in job.peers.items() if (found := peer(budget))}
-    ran = {name: found for name, found in ran.items() if job.counts(found.result, ours.result)}
-    if not ran:
-        return None
-    peer = min(ran, key=lambda name: ran[name].seconds)
+    right = {name: found for name, found in ran.items() if job.counts(found.result, ours.result)}
+    rivals = right or ran
+    peer = min(rivals, key=lambda name: rivals[name].seconds)
     # Once more each, so that a slow spell of the machine hits both sides.
-    sides = [(job.ours, ours), (job.peers[peer], ran[peer])]
+    sides = [(job.ours, ours), (job.peers[peer], rivals[peer])]
     own, theirs = (min(first.seconds, (run(budget) or first).seconds) for run, first in sides)
-    return {
-        "call": job.call,
-        "details": job.details,
-        "seconds": own,
-        "peer": peer,
-        "peer_seconds": theirs,
-        "ratio": theirs / own,
-        "is_loss": bool(own > theirs + job.allowance * (theirs < _SHORT)),
-        "first_call": ours.first_call,
-        "peer_first_call": min(found.first_call for found in ran.values()),
-    }
-
-
-def summary(records: list[dict[str, Any]]) -> str:
-    ratios = [record["ratio"] for record in records]
-    firsts = [record["peer_first_call"] / record["first_call"] for record in records]
-    losses = [record["ratio"] for record in records if record["is_loss"]]
-    long = [record["ratio"] for record in records if record["peer_seconds"] >= _SHORT] or [np.nan]
-    return (
-        f"{len(records)} jobs. Warm: median {np.median(ratios):.2f}x, worst {min(ratios):.2f}x; "
-        f"median {np.median(long):.2f}x where the peer takes {_SHORT * 1e3:.0f} ms or more. "
-        f"{len(losses)} lose by more than the allowance, "
-        f"the worst at {min(losses, default=1):.2f}x. "
-        f"First call: median {np.median(firsts):.2f}x, and ours takes a median of "
-        f"{np.median([record['first_call'] for record in records]):.2f} s."
+    their_first = min(found.first_call for found in rivals.values())
+    return Record(
+        job.call, job.details, own, peer, theirs, bool(right), ours.first_call, their_first
     )
 
 
-def plot(records: list[dict[str, Any]], path: Path) -> None:
-    figure = new_figure(11, 4.4)
-    warm, first = figure.subplots(1, 2)
-    kinds = {"logpdf": "logpdf", "value and gradient": "gradient", "closed_form": "closed_form"}
-    for record in records:
-        is_fit = record["call"].startswith("fit")
-        record["kind"] = "fit" if is_fit else kinds.get(record["call"], "impute, Gaussian")
-    for axes, name, title in [(warm, "seconds", "Warm"), (first, "first_call", "First call")]:
-        for kind in sorted({record["kind"] for record in records}):
-            pairs = np.array([(r[f"peer_{name}"], r[name]) for r in records if r["kind"] == kind])
-            axes.loglog(pairs[:, 0], pairs[:, 0] / pairs[:, 1], "o", markersize=4, label=kind)
-        axes.axhline(1, color="black", linewidth=1)
-        axes.set(title=title, xlabel="the fastest peer's seconds", ylabel="its time / ours")
-        axes.grid(alpha=0.3)
-    figure.legend(*warm.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+def print_summary(records: list[Record]) -> None:
+    long = sorted((record for record in records if record.is_long), key=lambda each: each.ratio)
+    losses = [record for record in long if record.ratio < 1]
+    print(
+        f"\n{len(long)} of {len(records)} jobs take a side {_NOTICEABLE * 1e3:.0f} ms or more. "
+        f"Their median is {np.median([record.ratio for record in long] or np.nan):.2f}x, "
+        f"and {len(losses)} lose:"
+    )
+    for record in losses:
+        print(f"- {record.ratio:.2f}x: {record.call}, {record.details}, against {record.peer}")
+
+    columns = "call", "short jobs", "ours, ms", "the peer, ms", "our first call, s", "the peer's, s"
+    print_header("Our fixed costs: the medians of the other jobs", *columns)
+    for kind in sorted({record.kind for record in records if not record.is_long}):
+        short = [record for record in records if record.kind == kind and not record.is_long]
+        times = [(r.seconds, r.peer_seconds, r.first_call, r.peer_first_call) for r in short]
+        ours, theirs, our_first, their_first = np.median(times, axis=0)
+        warm = milliseconds(ours), milliseconds(theirs)
+        print_row([kind, len(short), *warm, f"{our_first:.2g}", f"{their_first:.2g}"])
+
+
+def plot(records: list[Record], path: Path) -> None:
+    figure = new_figure(7, 4.8)
+    axes = figure.subplots()
+    for kind in sorted({record.kind for record in records}):
+        own = [record for record in records if record.kind == kind]
+        slower = [max(record.seconds, record.peer_seconds) for record in own]
+        axes.loglog(slower, [record.ratio for record in own], "o", markersize=4, label=kind)
+    axes.axhline(1, color="black", linewidth=1)
+    axes.axvline(_NOTICEABLE, color="black", linewidth=1, linestyle=":")
+    axes.set(xlabel="seconds of the slower side", ylabel="the peer's time / ours")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4)
     figure.savefig(path)
 
 
@@ -106,22 +130,12 @@ def main(argv: list[str] | None = None) -> None:
         print_header(f"Seed {seed}", *columns)
         for index in indices:
             job = KINDS[index % len(KINDS)](Draw(seed, index, 64 if options.smoke else MOST_VALUES))
-            if (record := measure(job, 0 if options.smoke else 0.15)) is None:
-                print_row([index, job.call, job.details, "no peer has our result"])
-                continue
-            records.append({"seed": seed, "job": index} | record)
-            times = (
-                milliseconds(record["seconds"]),
-                record["peer"],
-                milliseconds(record["peer_seconds"]),
-            )
-            firsts = f"{record['first_call']:.3f}", f"{record['peer_first_call']:.3f}"
-            ratio = f"{record['ratio']:.2f}x" + " LOSS" * record["is_loss"]
-            print_row([index, job.call, job.details, *times, ratio, *firsts])
-    print(f"\n{summary(records)}")
+            records.append(measure(job, 0 if options.smoke else 0.15))
+            print_row([index, *records[-1].cells()])
+    print_summary(records)
     if options.output:
         options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "sweep.json").write_text(json.dumps(records))
+        (options.output / "sweep.json").write_text(json.dumps([each._asdict() for each in records]))
         plot(records, options.output / "sweep.png")
 
 

@@ -1,6 +1,7 @@
 """`logpdf`, and the value and gradient of `log_likelihood`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import scipy.stats
 import mvn_jax as mvn
 from benchmarks import data
 from benchmarks.harness import Call, optional
-from benchmarks.sweep.draws import Draw, Job, described, formula
+from benchmarks.sweep.draws import Draw, Job, described, formula, in_float64
 
 DENSE = {"cov": "covariance_matrix", "scale_tril": "scale_tril", "precision": "precision_matrix"}
 STRUCTURES = {"Diagonal": mvn.Diagonal, "LowRank": mvn.LowRank, "Kronecker": mvn.Kronecker}
@@ -54,10 +55,12 @@ def density_job(draw: Draw, gradient: bool) -> Job:
         function = _with_gradient(function, kind) if gradient else function
         return functools.partial(jax.jit(function) if jit else function, *arguments)
 
-    peers = {
-        name: bound(_summed(density) if gradient else _per_row(density))
-        for name, density in _jax_peers(kind, layout, gradient).items()
-    }
+    densities, reduced = _jax_peers(kind, layout, gradient), _summed if gradient else _per_row
+    peers = {name: bound(reduced(density)) for name, density in densities.items()}
+
+    def exact() -> Any:
+        return bound(reduced(next(iter(densities.values())))).func(*in_float64(arguments))
+
     if mask is None and kind != "Kronecker" and (torch := optional("torch")):
         peers["torch"] = _in_torch(torch, kind, gradient, *arguments)
     if kind == "cov" and not layout and not gradient:
@@ -66,7 +69,7 @@ def density_job(draw: Draw, gradient: bool) -> Job:
     parts = [kind, dtype, layout, weights is not None and "weights", is_eager and "eager"]
     details = described(n, d, [*parts, kind in DENSE and f"condition {condition:.0e}"])
     call = "value and gradient" if gradient else "logpdf"
-    return formula(call, details, bound(ours, jit=not is_eager), peers, dtype)
+    return formula(call, details, bound(ours, jit=not is_eager), peers, dtype, exact)
 
 
 def _parameters(draw: Draw, kind: str, d: int, condition: float) -> list[np.ndarray]:
@@ -126,7 +129,20 @@ def _jax_peers(kind: str, layout: str, gradient: bool) -> dict[str, Callable[...
         normal = numpyro.MatrixNormal(mean.reshape(shape), *roots, validate_args=False)
         return normal.log_prob(rows.reshape(-1, *shape))
 
+    def plain(rows: Any, mean: Any, params: Any, mask: Any) -> Any:
+        """Multiply by the inverse of the factor, which is quicker than to solve with it."""
+        if kind == "precision":
+            whitener = jnp.linalg.cholesky(params[0])
+        else:
+            root = jnp.linalg.cholesky(params[0]) if kind == "cov" else params[0]
+            identity = jnp.eye(len(mean), dtype=mean.dtype)
+            whitener = jax.scipy.linalg.solve_triangular(root, identity, lower=True).T
+        constant = jnp.log(jnp.diag(whitener)).sum() - len(mean) / 2 * math.log(2 * math.pi)
+        return constant - (((rows - mean) @ whitener) ** 2).sum(axis=-1) / 2
+
     peers = {"jax.scipy": scipy_like} if kind in (*DENSE, "Diagonal") or layout else {}
+    if kind in DENSE and not layout:
+        peers["plain JAX"] = plain
     if layout != "gaps" and (numpyro := optional("numpyro.distributions")):
         peers["NumPyro"] = in_numpyro
     if layout == "a matrix per row" and gradient:  # all at once, batched LAPACK can deadlock

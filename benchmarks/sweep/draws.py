@@ -1,8 +1,10 @@
 """What a job is, and how its sizes are drawn."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from benchmarks import harness
@@ -16,21 +18,35 @@ class Job(NamedTuple):
     details: str
     ours: Fitter
     peers: dict[str, Fitter]
-    counts: Callable[[Any, Any], bool]  # whether a peer's result is as good as ours
-    allowance: float  # seconds that we may lose where the peer takes under 5 ms
+    # Whether a peer's result is as good as ours. It raises if ours is the one that is wrong.
+    counts: Callable[[Any, Any], bool]
 
 
 def formula(
-    call: str, details: str, ours: harness.Call, peers: dict[str, harness.Call], dtype: Any
+    call: str,
+    details: str,
+    ours: harness.Call,
+    peers: dict[str, harness.Call],
+    dtype: Any,
+    exact: harness.Call,
 ) -> Job:
-    """A job with one right result."""
+    """A job with one right result. `exact` gives it in float64, and settles a disagreement."""
     tolerance = 5e-3 if np.dtype(dtype) == np.float32 else 1e-6
+    exact = functools.cache(exact)
 
-    def agree(found: Any, own: Any) -> bool:
-        return harness.difference(found, own) <= tolerance
+    def counts(found: Any, own: Any) -> bool:
+        if harness.difference(found, own) <= tolerance:
+            return True
+        if (error := harness.difference(own, exact())) > tolerance:
+            raise AssertionError(f"{call}, {details}: our result is off by {error:.1e}")
+        return harness.difference(found, exact()) <= tolerance
 
     timed = {name: timing(peer) for name, peer in peers.items()}
-    return Job(call, details, timing(ours), timed, agree, 2e-4)
+    return Job(call, details, timing(ours), timed, counts)
+
+
+def in_float64(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array if array.dtype == bool else array.astype(float), arrays)
 
 
 class Draw:

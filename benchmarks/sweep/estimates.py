@@ -10,7 +10,7 @@ import mvn_jax as mvn
 from benchmarks import data, peers
 from benchmarks.harness import optional
 from benchmarks.peers import bind
-from benchmarks.sweep.draws import Draw, Job, described, formula
+from benchmarks.sweep.draws import Draw, Job, described, formula, in_float64
 
 
 def in_container(draw: Draw, rows: np.ndarray) -> tuple[str, Any]:
@@ -57,7 +57,12 @@ def closed_form_job(draw: Draw) -> Job:
         mode, given = in_container(draw, rows)
         call, theirs = bind(ours, given, weights), moment_peers(given, weights)
     parts = [dtype, mode, weights is not None and "weights", f"condition {condition:.0e}"]
-    return formula("closed_form", described(n, d, parts), call, theirs, dtype)
+
+    def exact() -> Any:
+        batch, shares = in_float64((rows.reshape(count, n, d), weights))
+        return jax.vmap(plain, (0, None))(batch, shares)
+
+    return formula("closed_form", described(n, d, parts), call, theirs, dtype, exact)
 
 
 def gaussian_job(draw: Draw) -> Job:
@@ -97,7 +102,7 @@ def gaussian_job(draw: Draw) -> Job:
             return (np.trace(solved) + mean @ solved[:, -1] - d + logs) / 2
 
     details = described(n, d, [f"condition {condition:.0e}"])
-    return formula(method, details, ours, {"NumPy": theirs}, "float64")
+    return formula(method, details, ours, {"NumPy": theirs}, "float64", exact=theirs)
 
 
 def _by_pattern(rows: np.ndarray, mean: np.ndarray, cov: np.ndarray) -> np.ndarray:

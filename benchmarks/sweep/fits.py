@@ -84,6 +84,8 @@ def _against_a_plain_loop(draw: Draw, kind: str) -> Job:
     n = draw.rows(10 * d, 100 * d * (d if share else 1))
     rows = data.with_gaps(data.autoregressive(n, d, 0.5), share)
     peers = fitters.lbfgs(rows, lambda params: (params[0], cov(params[1])), (np.zeros(d), init))
+    if not share:
+        peers |= fitters.lbfgs_on_moments(rows, cov, init)
     details = described(n, d, [share and f"{share:.0%} missing"])
     return _job(f"fit, {kind}", details, lambda: mvn.fit(rows, model), peers)
 
@@ -94,6 +96,4 @@ def _job(call: str, details: str, ours: Any, peers: dict[str, fitters.Fitter]) -
             raise AssertionError(f"{call}, {details}: a peer is higher by {theirs - own}")
         return theirs > own - _NEAR * abs(own)
 
-    return Job(
-        call, details, timing(ours, lambda fit: float(fit.log_likelihood)), peers, counts, 5e-3
-    )
+    return Job(call, details, timing(ours, lambda fit: float(fit.log_likelihood)), peers, counts)
