@@ -7,6 +7,7 @@ identity says nothing. What it traces to does.
 import dataclasses
 import functools
 import hashlib
+import re
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -18,59 +19,12 @@ import optax
 from jax.extend import core
 
 from mvn_jax._data.likelihood import Data
-from mvn_jax._runtime.modes import is_staging, is_traced, plain_rules
-from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._runtime.modes import is_staging, is_traced
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import protocol
 from mvn_jax._solve.local import Local, LocalLoss
 
 _RULE = "jvp_jaxpr_fun"  # the parameter in which a jaxpr keeps a custom derivative, unevaluated
-
-
-class Snapshot:
-    """`function(params)` as it is now. Call it with the arrays that it read, and `params`."""
-
-    @plain_rules
-    def __init__(self, function: Callable[[PyTree], Any], params: PyTree) -> None:
-        self.params = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)
-        traced, self.results = jax.make_jaxpr(lambda p: function(p), return_shape=True)(self.params)
-        self.dtype = jax.tree.leaves(params)[0].dtype
-        self._jaxpr, self._constants = traced.jaxpr, traced.consts
-        self._function = None if is_traced(traced.consts) else function
-        rules: list[Any] = []
-        key = [_equations(self._jaxpr, rules), *map(jax.tree.structure, (params, self.results))]
-        if rules:  # they show only in the derivatives
-            second = jax.make_jaxpr(_derivative(_derivative(self)))(traced.consts, self.params)
-            key.append(_fingerprint(second, []))
-        self._key = tuple(key)
-        self._hash = hash(self._key)
-
-    def take_constants(self) -> list[Any]:
-        """The arrays that the function read, which the snapshot then no longer holds."""
-        constants, self._constants = self._constants, []
-        return [value if isinstance(value, jax.Array) else np.array(value) for value in constants]
-
-    def __call__(self, constants: list[Any], params: PyTree) -> Any:
-        wanted = [var.aval.dtype for var in (*self._jaxpr.constvars, *self._jaxpr.invars)]
-        given = zip([*constants, *jax.tree.leaves(params)], wanted, strict=True)
-        values = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in given]
-        results = jax.core.eval_jaxpr(
-            self._jaxpr, values[: len(constants)], *values[len(constants) :]
-        )
-        return jax.tree.unflatten(jax.tree.structure(self.results), results)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Snapshot) and self._key == other._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _retaken, (self._function, self.params)
-
-
-def _retaken(function: Callable[[PyTree], Any], params: PyTree) -> Snapshot:
-    with jax.enable_x64(jax.tree.leaves(params)[0].dtype == np.float64):
-        return Snapshot(function, params)
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,7 +68,7 @@ class Optimizer:
 
         if not self.held or is_staging():
             return self
-        key = _fingerprint(jax.make_jaxpr(one_step)(local, data), [])
+        key = fingerprint(jax.make_jaxpr(one_step)(local, data))
         return dataclasses.replace(self, key=key)
 
     @classmethod
@@ -158,42 +112,57 @@ def _settings(value: Any, enclosing: tuple[int, ...], foreign: list[Any]) -> Any
     return None
 
 
-def _fingerprint(value: Any, rules: list[Any]) -> Hashable:
-    """Equal for jaxprs that compute the same, but for the custom derivatives added to `rules`."""
-    if hasattr(value, "eqns"):
+def fingerprint(value: object) -> Hashable:
+    """Equal for jaxprs that compute the same, whatever their custom derivatives are."""
+    if hasattr(value, "eqns"):  # a jaxpr, with or without its constants
         constants = getattr(value, "consts", ())
-        return _equations(getattr(value, "jaxpr", value), rules), *map(_digest, constants)
+        return equations(getattr(value, "jaxpr", value)), *map(_digest, constants)
     if isinstance(value, tuple | list):
-        return tuple(_fingerprint(item, rules) for item in value)
+        return tuple(map(fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
         return _digest(value)
-    return value if isinstance(value, Hashable) else object()
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # equal to nothing else
+    return value
 
 
-def _equations(jaxpr: Any, rules: list[Any]) -> Hashable:
-    """The fingerprint without the values of its constants."""
-    numbers = {var: place for place, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+def equations(jaxpr: core.Jaxpr) -> Hashable:
+    """The fingerprint without the values of its constants. Variables are numbered as they come."""
+    numbers = {variable: place for place, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
-    def name(var: Any) -> Hashable:
-        return (var.aval, _digest(var.val)) if isinstance(var, core.Literal) else numbers[var]
+    def name(atom: core.Var | core.Literal) -> Hashable:
+        return (atom.aval, _digest(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
 
-    parts: list[Any] = [tuple(var.aval for var in numbers)]
+    parts: list[Hashable] = [tuple(variable.aval for variable in numbers)]
     for equation in jaxpr.eqns:
-        rules += [key for key in equation.params if key == _RULE]
         options = sorted(item for item in equation.params.items() if item[0] != _RULE)
-        parts += [equation.primitive, *map(name, equation.invars), _fingerprint(options, rules)]
-        numbers |= {var: len(parts) * 1j + place for place, var in enumerate(equation.outvars)}
+        parts.append((equation.primitive, *map(name, equation.invars), fingerprint(options)))
+        for variable in equation.outvars:
+            numbers[variable] = len(numbers)
     return *parts, *map(name, jaxpr.outvars)
 
 
-def _digest(array: Any) -> Hashable:
+def portable(key: Hashable) -> bytes:
+    """A digest of a fingerprint that is the same in another process, where addresses are not."""
+    return hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(key)).encode()).digest()
+
+
+def calls(value: object, *primitives: str) -> bool:
+    """Whether a jaxpr has one of these, at any depth."""
+    if isinstance(value, tuple | list):
+        return any(calls(item, *primitives) for item in value)
+    return any(
+        equation.primitive.name in primitives or calls(list(equation.params.values()), *primitives)
+        for equation in getattr(value, "eqns", ())
+    )
+
+
+def _digest(array: Array) -> Hashable:
     if is_traced(array):
         return object()  # equal to nothing else
     if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = np.ascontiguousarray(array)
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
-
-
-def _derivative(function: Callable[[Any, PyTree], Any]) -> Callable[[Any, PyTree], Any]:
-    return lambda constants, at: jax.jvp(functools.partial(function, constants), (at,), (at,))

@@ -40,6 +40,7 @@ class Init(NamedTuple):
     mean: Array
     covariance: Structure
     own: PyTree = None  # the covariance's parameters, if they are those of the same family
+    coefficients: Array | None = None  # as users see them, if they are for the same covariates
 
 
 class Bound:
@@ -175,7 +176,7 @@ def rounding_at(
     xp = namespace(covariance, magnitude)
     sensitivity = xp.sqrt(covariance.inverse_diagonal())
     growth = (sensitivity * xp.sqrt(covariance.diagonal())).max()
-    singularity = (sensitivity * finest).max()
+    singularity = (sensitivity * rounding.above_zero(finest)).max()
     if squared:
         singularity = xp.maximum(singularity, growth * (eps / 2 / rounding.WORST_TOLERANCE) ** 0.5)
     noise = eps / 2 * (growth ** (1 + squared) + (sensitivity * magnitude).max())

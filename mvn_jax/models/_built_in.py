@@ -33,6 +33,9 @@ from mvn_jax.models._base import (
 )
 from mvn_jax.models._means import Mean
 
+_FEW_ROWS = 6  # of complete information, in the least informed direction
+_STARTS, _CHEAP_VALUES = 8, 2**12
+
 
 class Step(NamedTuple):
     """The parameters of a built-in model, or a step in them."""
@@ -127,17 +130,18 @@ class Family:
         return False
 
     def doubtful_curvature(self, model: "BuiltIn", data: Data) -> Scalar:
-        return 0.0
+        """With the information of only a few rows, the likelihood is far from quadratic."""
+        return _FEW_ROWS / model.marginals.rows if model.most_starts(data) == _STARTS else 0.0
 
     def other_start(self, pilot: Callable[[], Pilot], noise: Any) -> PyTree | None:
         """None for a random step away from the first start."""
         return None
 
     def most_starts(self, data: Data) -> int:
-        return 1
+        return _STARTS if data.values.size <= _CHEAP_VALUES else 1
 
     def may_have_better_maxima(self, model: "BuiltIn", data: Data, first: Solution) -> Scalar:
-        return False
+        return first.converged & (first.curvature > -0.999 * self.doubtful_curvature(model, data))
 
     def boundary_names(self, columns: list[str]) -> list[str]:
         return []
@@ -206,24 +210,32 @@ class BuiltIn(Bound):
             ) from None
         if order is not None:
             gaussian = gaussian.marginal(columns)
-        same = (
-            order is None and getattr(getattr(init, "_model", None), "family", None) == self.family
-        )
-        own = init._point.covariance if same else None
-        return Init(gaussian.mean - self.marginals.anchor, gaussian.structure, own)
+        start = Init(gaussian.mean - self.marginals.anchor, gaussian.structure)
+        earlier = getattr(init, "_model", None)
+        if not isinstance(earlier, BuiltIn):
+            return start
+        if order is None and earlier.family == self.family:
+            start = start._replace(own=init._point.covariance)
+        if "coefficients" in init.params and self.mean.has_covariates_of(earlier.mean):
+            coefficients = init.params["coefficients"]
+            is_by_column = order is not None and coefficients.ndim == 2
+            start = start._replace(
+                coefficients=coefficients[:, np.array(order)] if is_by_column else coefficients
+            )
+        return start
 
     def start(self, data: Data, init: Init | None, may_climb: Scalar) -> Step:
         if init is None:
             return Step(self.mean.start(data, self.marginals), self.family.start(self.pilot(data)))
         own = self.family.start_at(init.covariance) if init.own is None else init.own
-        return Step(self.mean.start_at(init.mean, data, self.marginals), own)
+        return Step(self.mean.start_at(init, data, self.marginals), own)
 
     def other_start(self, first: Step, data: Data, noise: Any) -> Step:
         own = self.family.other_start(lambda: self.pilot(data), noise)
         return super().other_start(first, data, noise) if own is None else Step(first.mean, own)
 
     def most_starts(self, data: Data) -> int:
-        return self.family.most_starts(data)
+        return 1 if self.has_one_stationary_point(data) else self.family.most_starts(data)
 
     def may_have_better_maxima(self, data: Data, first: Solution) -> Scalar:
         return self.family.may_have_better_maxima(self, data, first)

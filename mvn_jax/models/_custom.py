@@ -20,7 +20,8 @@ from mvn_jax._kernels import rounding
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, is_traced, namespace
 from mvn_jax._runtime.programs import in_place, program
-from mvn_jax._runtime.reuse import Optimizer, Snapshot
+from mvn_jax._runtime.reuse import Optimizer
+from mvn_jax._runtime.snapshot import Snapshot
 from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve import metric, optimizers
 from mvn_jax._solve.local import Flat, Local, Rounding, fixed, flatten, unflatten

@@ -13,16 +13,15 @@ from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals, cross, unpadded
 from mvn_jax._data.needs import Needs, always
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._runtime import control
+from mvn_jax._kernels.moment_root import root_of_moments
 from mvn_jax._runtime.modes import constant, is_traced, namespace
 from mvn_jax._runtime.programs import in_place, numpy_or_program
 from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
 from mvn_jax._solve.metric import RADIUS
 from mvn_jax.covariance import Structure
+from mvn_jax.models._base import Init
 from mvn_jax.models._means import Known, Mean, along, shifted
-
-_MOST_PASSES = 4  # of orthonormalizing a design; each gains a factor of about eps^-1/2
 
 
 @pytree
@@ -80,6 +79,22 @@ class Regression(Mean):
 
     def start(self, data: Data, marginals: Marginals) -> Array:
         return _least_squares(data)
+
+    def has_covariates_of(self, other: Mean) -> bool:
+        if not isinstance(other, Regression) or type(other) is not type(self):
+            return False
+        return len(other.root) == len(self.root) and other.labels() == self.labels()
+
+    def start_at(self, init: Init, data: Data, marginals: Marginals) -> Array:
+        """The inverse of `estimates`."""
+        if init.coefficients is None:
+            return self.start(data, marginals)
+        slopes = init.coefficients[self.intercept :]
+        if not self.intercept:
+            return self.root.T @ slopes
+        level = init.coefficients[0] + self.centre @ slopes - marginals.anchor
+        parts = [level[None] * self.has_level, self.root.T @ slopes]
+        return namespace(parts).concatenate(parts)
 
     @staticmethod
     def of(coefficients: Array, data: Data) -> Array:
@@ -189,14 +204,20 @@ class Linear:
         self.design = [design] if isinstance(design, str) else design
         self.intercept = bool(intercept)
         self.names = None if names is None else tuple([names] if isinstance(names, str) else names)
-        self.bound()  # so that a bad design is refused where it is given
+        self._checked()  # so that a bad design is refused where it is given
 
     def __repr__(self) -> str:
         shown = self.design if _are_names(self.design) else f"<design {np.shape(self.design)}>"
         return f"Linear({shown}, intercept={self.intercept})"
 
     def bound(self) -> Regression:
-        """With the design as it is now."""
+        """With a copy of the design as it is now, which the caller may go on to change."""
+        mean = self._checked()
+        if isinstance(mean.design, np.ndarray):  # a JAX array cannot be changed
+            return dataclasses.replace(mean, design=np.array(mean.design))
+        return mean
+
+    def _checked(self) -> Regression:
         if _are_names(self.design):
             if self.names is not None:
                 raise ValueError("these covariates are given by name already; leave out names=")
@@ -227,34 +248,13 @@ def _are_names(design: Any) -> bool:
 
 @numpy_or_program
 def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array | None, Array]:
-    """The design's averages, and the triangular root of its second moments.
-
-    Those moments would lose half the digits, so they are taken again of the whitened design.
-    """
+    """The design's averages, and the triangular root of its second moments."""
     data = unpadded(data)
-    xp, design, shares = namespace(data), data.design, (data.weights / data.n)[:, None]
-    size, centre = design.shape[-1], None
+    design, shares = data.design, (data.weights / data.n)[:, None]
     if design.ndim == 3:
-        shares = shares[..., None]
-    else:
-        centre = cross(shares * data.ones, design)[0]
-        design = design - data.ones * centre if centred else design
-    identity = np.eye(size, dtype=design.dtype)
-    ridge = 8 * size * rounding.epsilon(design.dtype) * identity  # so that there is a factor
-
-    def refine(state: Any) -> Any:
-        root, _, passes = state
-        whitened = design @ linalg.invert_lower(root).T
-        moments = cross(whitened * shares, whitened)
-        spread = xp.sqrt(xp.where(linalg.diagonal(moments) > 0, linalg.diagonal(moments), 1))
-        factor = linalg.cholesky(moments / xp.outer(spread, spread) + ridge)
-        accurate = linalg.diagonal(factor).min() > 1 / rounding.one_pass_limit(design.dtype)
-        return root @ (spread[:, None] * factor), accurate, passes + 1
-
-    start = (identity, np.False_, np.int32(0))
-    root, *_ = control.repeat(lambda state: ~state[1] & (state[2] < _MOST_PASSES), refine, start)
-    unseen = ~(design != 0).any(axis=tuple(range(design.ndim - 1)))
-    return centre, xp.where(unseen[:, None], 0, root)
+        return None, root_of_moments(design, shares[..., None])
+    centre = cross(shares * data.ones, design)[0]
+    return centre, root_of_moments(design - data.ones * centre if centred else design, shares)
 
 
 @in_place

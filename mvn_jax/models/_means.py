@@ -22,6 +22,7 @@ from mvn_jax._runtime.programs import in_place
 from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
 from mvn_jax.covariance import Structure
+from mvn_jax.models._base import Init
 
 
 class Mean:
@@ -60,8 +61,12 @@ class Mean:
         """The least-squares coefficients."""
         return marginals.offset
 
-    def start_at(self, mean: Array, data: Data, marginals: Marginals) -> Array:
-        """The coefficients to start from, where the caller has given a mean."""
+    def has_covariates_of(self, other: "Mean") -> bool:
+        """Whether the coefficients of that mean can stand for those of this one."""
+        return False
+
+    def start_at(self, init: Init, data: Data, marginals: Marginals) -> Array:
+        """The coefficients to start from, where the caller has given a start."""
         return self.start(data, marginals)
 
     @staticmethod
@@ -102,8 +107,8 @@ class Free(Mean):
     def size(self, d: int) -> int:
         return d * self.has_level
 
-    def start_at(self, mean: Array, data: Data, marginals: Marginals) -> Array:
-        return mean if mean.ndim == 1 and self.has_level else marginals.offset
+    def start_at(self, init: Init, data: Data, marginals: Marginals) -> Array:
+        return init.mean if init.mean.ndim == 1 and self.has_level else marginals.offset
 
 
 @pytree

@@ -19,15 +19,12 @@ from mvn_jax._kernels.cholesky import with_diagonal
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Matrix, Scalar
 from mvn_jax._solve import optimizers
-from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
 from mvn_jax.covariance import Cholesky, Structure
 from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot, Step
 from mvn_jax.models._means import Mean
 
 _NEARLY_SINGULAR = 1e3  # as an amplification: some column has R^2 above 0.999999
-_FEW_ROWS = 4  # of complete information, in the least informed direction
-_STARTS, _CHEAP_VALUES = 8, 2**12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,16 +75,6 @@ class Unstructured(Family):
 
     def is_degenerate(self, params: Matrix) -> Scalar:
         return rounding.amplification(params, linalg.row_norms(params)) > _NEARLY_SINGULAR
-
-    def most_starts(self, data: Data) -> int:
-        return _STARTS if data.mask is not None and data.values.size <= _CHEAP_VALUES else 1
-
-    def doubtful_curvature(self, model: BuiltIn, data: Data) -> Scalar:
-        """Where the gaps leave the information of only a few rows, it is far from quadratic."""
-        return _FEW_ROWS / model.marginals.rows if self.most_starts(data) > 1 else 0.0
-
-    def may_have_better_maxima(self, model: BuiltIn, data: Data, first: Solution) -> Scalar:
-        return first.converged & (first.curvature > -0.999 * self.doubtful_curvature(model, data))
 
 
 def moment_step(explained: Callable[[Array], Array], gradient: Step, rate: Scalar) -> Step:
