@@ -17,7 +17,7 @@ from mvn_jax._solve import outcome, rank
 from mvn_jax._solve.implicit import at_maximum
 from mvn_jax._solve.loop import Limits
 from mvn_jax._solve.options import Options
-from mvn_jax._solve.problem import Given, obstacle, pose
+from mvn_jax._solve.problem import Given, checked_objective, obstacle, pose
 from mvn_jax._solve.search import Method, Solution, solve
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
@@ -33,6 +33,8 @@ def fit(
     *,
     optimizer: optax.GradientTransformation | None = None,
     init: Any = None,
+    shrinkage: Scalar | str = 0.0,
+    reml: bool = False,
     weights: Any = None,
     mask: Any = None,
     tol: float | None = None,
@@ -49,6 +51,9 @@ def fit(
         model: One of `mvn.models`, or a `Model`. By default the mean and the covariance are free.
         optimizer: Any optax transformation. It steps in local coordinates, which have no units.
         init: A `Gaussian` or a `Fit` to start from; for a `Model` of your own, its parameters.
+        shrinkage: How far to pull the covariance toward a multiple of the identity, in the units of
+            the columns: a number in [0, 1), or "oas" to have complete rows choose it.
+        reml: Whether to maximize the restricted likelihood, which allows for the fitted mean.
         weights: Frequencies, one for each row, or the name of a column.
         mask: True where observed. Traced rows with gaps need it, as a traced NaN is a failure.
         tol: For the largest entry of the gradient per row. By default 1e-10, or what rounding
@@ -62,7 +67,7 @@ def fit(
     Returns:
         A `Fit`: float64 NumPy arrays for host data, and JAX arrays for JAX arrays. Under `jit` and
         `vmap` nothing is raised, so check `converged`. Under `grad` it is differentiable in the
-        data, the weights and whatever the model closes over.
+        data, the weights, the shrinkage and whatever the model closes over.
 
     Raises:
         NoMaximumError: If the likelihood has none, as with collinear columns.
@@ -72,7 +77,8 @@ def fit(
     [[4.0]]
     """
     options = Options.checked(optimizer, tol, max_steps, starts, history, has_init=init is not None)
-    problem = pose(Given(data, weights, mask), model, init, options.tracers())
+    objective = checked_objective(shrinkage, reml)
+    problem = pose(Given(data, weights, mask), model, init, options.tracers(), objective=objective)
     with problem.scope():
         found = estimate(
             problem.model,
@@ -87,6 +93,7 @@ def fit(
         result, error = outcome.assemble(problem, found, options)
     if finer is not None:  # rows on an accelerator, for which float32 was not enough
         settings: Any = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
+        settings |= {"shrinkage": shrinkage, "reml": reml}
         return fit(finer(), model, optimizer=optimizer, init=init, throw=throw, **settings)
     if throw and error is not None:
         raise error
@@ -129,8 +136,9 @@ def estimate(
     params, value = best.progress.params, best.progress.value
     if is_traced(live):
         params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
+    log_likelihood = live[0].log_likelihood(params, live[1], -value * live[1].n)
     return outcome.Found(
-        status, best, params, -value * live[1].n, live[0].estimates(params), solutions, count
+        status, best, params, log_likelihood, live[0].estimates(params), solutions, count
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from mvn_jax import reference
 from mvn_jax._arrays.wording import entry_names
 from mvn_jax._audit.literal import LiteralGradient, literal_run
+from mvn_jax._audit.terms import LiteralTerm, literal_term
 from mvn_jax._density import log_likelihood
 from mvn_jax._display import tables
 from mvn_jax._gaussian import Gaussian
@@ -62,7 +63,7 @@ def literal_gradient(at: Any) -> LiteralGradient | None:
     is_dense = jax.tree.leaves(covariance)[0].size >= at.width**2
     if covariance.batch_shape or (at.width > _LITERAL_COLUMNS and not is_dense):
         return None
-    slopes, centre = np.zeros((0, at.width)), np.zeros(0)
+    slopes, centre, term = np.zeros((0, at.width)), np.zeros(0), LiteralTerm()
     if isinstance(at, Gaussian):
         gaussian = to_host(at)
     elif at._model is None:
@@ -73,7 +74,8 @@ def literal_gradient(at: Any) -> LiteralGradient | None:
             _, mean, covariance, own = model.estimates(to_host(at._point))
             gaussian = Gaussian.of(np.asarray(mean()), covariance)
         slopes, centre = (slopes, centre) if own is None else (own, model.mean.centre)
-    return LiteralGradient(gaussian.mean, gaussian.scale_tril, slopes, centre)
+        term = literal_term(model)
+    return LiteralGradient(gaussian.mean, gaussian.scale_tril, slopes, centre, term)
 
 
 def with_names(
@@ -243,7 +245,9 @@ def _textbook_hessian(problem: Problem) -> Check:
     # The eigenvalues keep their signs in other variables, in which rounding does not hide them.
     spread = linalg.row_norms(scale_tril)
     frame = np.diag(spread) if rounding.amplification(scale_tril, spread) < 100 else scale_tril
-    centre, reach = problem.data.values[0] - mean, np.sqrt(len(mean)) * problem.data.values[1:]
+    # With a term, the objective is the likelihood of other moments, up to positive factors.
+    root = problem.model.closed_root(problem.data.values[1:].T, problem.data.n)
+    centre, reach = problem.data.values[0] - mean, np.sqrt(len(mean)) * root.T
     rows = linalg.whiten(frame, centre + np.concatenate([reach, -reach]))  # with the data's moments
     cov = linalg.times_transpose(linalg.solve_lower(frame, scale_tril))
     values = linalg.eigh(_hessian_in_entries(rows, cov))[0]

@@ -14,6 +14,7 @@ import scipy.linalg
 from jax.scipy.linalg import solve_triangular
 
 from mvn_jax import reference
+from mvn_jax._audit.terms import LiteralTerm, literal_term
 from mvn_jax._data import hosts
 from mvn_jax._data.chunks import Chunk, Piece
 from mvn_jax._data.likelihood import Data
@@ -34,6 +35,7 @@ from mvn_jax.models._base import Bound
 from mvn_jax.models._built_in import Step
 
 _VALUES_AT_A_TIME = 2**18  # in the matrices of rows with gaps
+_MOST_SHRUNK_COLUMNS = 200  # of a run on fewer rows than that, which only shrinkage allows
 
 
 @pytree
@@ -53,28 +55,23 @@ class LiteralRows(Data):
 
 def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
     """Climb on the sample of a complete dataset; None without a sample that has a maximum."""
-    sample, data, anchor = problem.dataset.sample, problem.data, problem.model.marginals.anchor
+    sample = problem.dataset.sample
     if sample is None:
         return None
-    rows, weights = sample.values - anchor, sample.counts
+    rows, weights = sample.values - problem.model.marginals.anchor, sample.counts
     subsampled = len(rows) < problem.dataset.counts.rows_used
-    target = data.values[0], data.values[1:].T
-    if subsampled:
-        own = sample.summarized()
-        if own is None or rounding.rank_obstacle(
-            own.mean, own.root, own.rows - 1, own.epsilon, linalg.row_norms(own.root)
-        ):
-            return None
-        target = own.mean - anchor, own.root
+    if (target := _closed_form(problem, sample, subsampled)) is None:
+        return None
 
     centre = np.average(rows, axis=0, weights=weights)
-    start = Step(
-        centre, np.diag(2 * np.sqrt(np.average((rows - centre) ** 2, axis=0, weights=weights)))
-    )
+    start = Step(centre, np.diag(2 * linalg.row_norms(target[1])))
     # Padding lets a similar n share the compiled program.
     spare = -len(rows) % max(16, 1 << len(rows).bit_length() >> 2)
     literal = LiteralRows(
-        weights.sum(), np.pad(rows, [(0, spare), (0, 0)], "edge"), np.pad(weights, (0, spare))
+        weights.sum(),
+        np.pad(rows, [(0, spare), (0, 0)], "edge"),
+        np.pad(weights, (0, spare)),
+        term=literal_term(problem.model).formula(rows, weights),
     )
     local, method = problem.model.local(start, literal), options.method
     optimizer = (
@@ -93,6 +90,23 @@ def literal_run(problem: Problem, options: Options) -> LiteralRun | None:
     )
 
 
+def _closed_form(problem: Problem, sample: Chunk, subsampled: bool) -> tuple[Array, Matrix] | None:
+    """Where the run on `sample` should end; None if it has no maximum, or would take too long."""
+    model, data, (n, d) = problem.model, problem.data, sample.values.shape
+    if n <= d and d > _MOST_SHRUNK_COLUMNS:
+        return None
+    if not subsampled:
+        return data.values[0], model.closed_root(data.values[1:].T, data.n)
+    own = sample.summarized()
+    if own is None or (model.reml and own.n <= 1):
+        return None
+    root = model.closed_root(own.root, own.n)
+    freedom = d if model.shrinkage else own.rows - 1
+    if rounding.rank_obstacle(own.mean, root, freedom, own.epsilon, linalg.row_norms(root)):
+        return None
+    return own.mean - model.marginals.anchor, root
+
+
 @dataclasses.dataclass
 class LiteralGradient:
     """The textbook gradient at an estimate, added up in NumPy over chunks of rows.
@@ -105,6 +119,7 @@ class LiteralGradient:
     scale_tril: Any
     slopes: Any  # (p, d) on named covariates, about their `centre`
     centre: Any
+    term: LiteralTerm
     rows: int = 0
     is_whole: bool = True
 
@@ -118,6 +133,9 @@ class LiteralGradient:
         self.is_whole &= isinstance(piece, Chunk) and piece.values.shape[1] >= d and fits
         for chunk in piece.split() if self.is_whole and isinstance(piece, Chunk) else ():
             own = slice(self.rows, self.rows + len(chunk.values)) if self.mean.ndim == 2 else ...
+            self.term.add(
+                chunk.values, chunk.counts, slice(self.rows, self.rows + len(chunk.values))
+            )
             self.rows += len(chunk.values)
             covariates = np.nan_to_num(
                 chunk.values[:, : len(self.slopes)] - self.centre, posinf=0, neginf=0
@@ -135,12 +153,14 @@ class LiteralGradient:
             self.add(piece)
         seen = self.is_whole and (self.rows > 0 or pieces is not None)
         sums: dict[str, Any] = {"mean": self.in_mean, "slopes": self.in_slopes, "cov": self.in_cov}
+        sums |= self.term.sums()
         if problem.dataset.is_shared:
             shares = hosts.exchange(seen, **sums)
             seen = all(whole for whole, _ in shares) and self.mean.ndim == 1
             sums = {name: sum(arrays[name] for _, arrays in shares) for name in sums}
         if not seen:
             return None
+        sums = self.term.gradient(sums, self.scale_tril)
         gradient = _in_local_coordinates(problem.model, local, self.scale_tril, sums)
         return float(np.abs(gradient).max() / problem.dataset.n)
 

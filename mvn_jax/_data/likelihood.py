@@ -9,6 +9,7 @@ last two terms, in whatever way its structure makes cheapest.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -51,8 +52,15 @@ class Data:
     mask: Mask | None = None
     design: Float[Array, "m *d p"] | Any = None  # the covariates of each row, or of each cell
     sums: Float[Array, "2 d"] | None = field(default=None, kw_only=True)  # see `Pooled`
+    # From the log-likelihood and the covariance to the objective, as with shrinkage and REML.
+    term: Callable[[Scalar, Any], Scalar] | None = field(default=None, kw_only=True)
 
     is_reduced: ClassVar[bool] = False
+
+    def objective(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+        """What a fit maximizes."""
+        value = self.log_likelihood(mean, covariance)
+        return value if self.term is None else self.term(value, covariance)
 
     def log_likelihood(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
         """`mean` has one row, which all share, or one for each."""

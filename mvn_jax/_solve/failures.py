@@ -11,6 +11,7 @@ from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.placement import to_host
 from mvn_jax._runtime.types import Array, Matrix, Names, Scalar, Vector
 from mvn_jax._status import ConvergenceError, NoMaximumError, Status
+from mvn_jax.models._objectives import takes_shrinkage
 
 _MOST_NAMED_COLUMNS = 2000  # finding those that are collinear takes a dense decomposition
 _VANISHED = 1e-8  # of a column's spread, where the model's mean passes through all its values
@@ -27,7 +28,16 @@ def explain(problem: Any, fit: Any, options: Any) -> ValueError:
 def obstacle_error(status: Status, problem: Any, fit: Any = None) -> ValueError:
     if status != Status.NO_MAXIMUM:
         return rounding_error(status, problem.dtype)
-    return next(_causes(problem, fit))
+    error, model, stored = next(_causes(problem, fit)), problem.model, problem.model.marginals
+    is_plain = model.shrinkage is None and not model.reml
+    has_target = (stored.share > 0).all() and (stored.spread > stored.finest).any()
+    return (
+        advising_shrinkage(error) if is_plain and has_target and takes_shrinkage(model) else error
+    )
+
+
+def advising_shrinkage(error: ValueError) -> NoMaximumError:
+    return NoMaximumError(f"{error}. With shrinkage, as in shrinkage=0.1, there is a maximum")
 
 
 def rounding_error(status: Status, dtype: Any) -> ValueError:
@@ -70,6 +80,12 @@ def _causes(problem: Any, fit: Any) -> Iterator[ValueError]:
         )
     if mean is not None and mean.is_collinear():
         yield _collinear_covariates(mean)
+    if model.reml and model.has_no_freedom(data):
+        yield NoMaximumError(
+            f"there is no restricted maximum: the {model.coefficients} coefficients of the mean "
+            "use up the observations of a column, or of all. Their total weight is "
+            f"{float(data.n):.7g}; weights are frequencies, so do not scale them to a sum of one"
+        )
     is_saturated = mean is not None and model.family.is_saturated
     if is_saturated and data.is_reduced:
         root, spent = model.mean.residual_root(data)

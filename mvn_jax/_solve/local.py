@@ -53,8 +53,8 @@ class Local:
         return dataclasses.replace(self, params=self.move(self.params, self.unflatten(step)))
 
     def loss(self, step: Flat, data: Data) -> Array:
-        """The negative log-likelihood per row."""
-        return -data.log_likelihood(*self.gaussian(self.moved(step).params, data)) / data.n
+        """Minus the objective per row, which is the log-likelihood unless there is a term."""
+        return -data.objective(*self.gaussian(self.moved(step).params, data)) / data.n
 
     @property
     def free(self) -> Bool[Array, " size"]:

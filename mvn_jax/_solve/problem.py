@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax import models
@@ -23,11 +24,12 @@ from mvn_jax._kernels import rounding
 from mvn_jax._results import Fit
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._runtime.types import Names, PyTree, Scalar
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar
 from mvn_jax._status import NoMaximumError, Status
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
 from mvn_jax.models._means import shifted
+from mvn_jax.models._objectives import LIKELIHOOD, Objective
 
 SAMPLE_VALUES = 200_000  # in the evenly spaced rows of the independent run, and of a plot
 
@@ -105,18 +107,43 @@ def prepare(
     return Given(data, weights, mask).dataset(needs, traced=False, sample=True)
 
 
+def checked_objective(shrinkage: Scalar | str, reml: bool = False) -> Objective:
+    """A traced strength cannot be refused, and becomes NaN if it is out of range."""
+    if not isinstance(reml, bool | np.bool_):
+        raise TypeError(f"reml must be True or False, not {reml!r}")
+    is_number = isinstance(shrinkage, int | float | np.number | Array) and np.ndim(shrinkage) == 0
+    if is_number and is_traced(shrinkage):
+        is_valid = (shrinkage >= 0) & (shrinkage < 1)
+        strength = shrinkage * jnp.where(is_valid, 1, np.nan)
+    elif is_number and 0 <= float(shrinkage) < 1:
+        strength = float(shrinkage) or None
+    elif isinstance(shrinkage, str) and shrinkage == "oas":
+        strength = shrinkage
+    else:
+        raise ValueError(f"shrinkage must be a number in [0, 1), or 'oas', not {shrinkage!r}")
+    if reml and strength is not None:
+        raise ValueError("shrinkage and reml cannot be combined; choose one")
+    return Objective(strength, bool(reml))
+
+
 def pose(
-    given: Given, model: Model | None, init: Any, also: PyTree, sample: bool = False
+    given: Given,
+    model: Model | None,
+    init: Any,
+    also: PyTree,
+    sample: bool = False,
+    objective: Objective = LIKELIHOOD,
 ) -> Problem:
     """The problem of a fit. `also` are further arguments, which may be traced."""
     model = _checked(model)
-    traced = is_staging() or is_traced((given, init, also))
+    traced = is_staging() or is_traced((given, init, also, objective))
     if not traced:
         with placement.host_float64():
             bound = model.bound(init, np.float64)
         traced = is_traced(bound)
     if traced:
         bound = model.bound(init, placement.float_type_of(given.data))
+    objective.check_serves(bound)
     dataset = given.dataset(bound.needs(), traced, sample=sample)
 
     dtype, device, home = dataset.dtype(traced), dataset.place, dataset.home
@@ -126,7 +153,7 @@ def pose(
     with problem.scope():
         if not traced and dtype != np.float64:
             bound = model.bound(init, dtype)
-        bound = bound.adapted(dataset)
+        bound = objective.applied(bound.adapted(dataset), dataset, dtype)
         init = bound.initial(init if traced else _on_host(init), dataset.columns)
         return _finished(problem._replace(model=bound, point=init), dtype)
 

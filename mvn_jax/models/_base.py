@@ -47,6 +47,9 @@ class Bound:
     """A model as a pytree of arrays. It has what `_solve.local.Model` lists, and more."""
 
     marginals: Marginals
+    # What is maximized, if not the plain likelihood; see `_objectives.py`.
+    shrinkage: Scalar | None = None
+    reml = False
 
     @property
     def name(self) -> str:
@@ -128,6 +131,14 @@ class Bound:
     def most_identified(self) -> Scalar:
         """A bound on the number of parameters that any data identify."""
         return _ANY_NUMBER
+
+    def log_likelihood(self, params: PyTree, data: Data, objective: Scalar) -> Scalar:
+        """What a fit reports, given the value that it has maximized."""
+        return objective
+
+    def closed_root(self, root: Array, n: Scalar) -> Array:
+        """The Cholesky factor of the closed form, from that of the sample covariance."""
+        return root
 
     def separation(self, params: PyTree, data: Data) -> tuple[Scalar, Scalar] | None:
         """From the closed form, if there is one: its largest local coordinate, and its KL."""

@@ -296,7 +296,8 @@ class BuiltIn(Bound):
     def separation(self, params: Step, data: Data) -> tuple[Scalar, Scalar] | None:
         if not (self.family.is_saturated and data.is_reduced and self.mean.has_closed_form):
             return None
-        return separation(params.mean, params.covariance, data.values[0], data.values[1:].T)
+        root = self.closed_root(data.values[1:].T, data.n)
+        return separation(params.mean, params.covariance, data.values[0], root)
 
     def axis_labels(self, columns: Names) -> Callable[[str, int, int], Any]:
         pattern = getattr(self.family, "pattern", None)
