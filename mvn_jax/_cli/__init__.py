@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ NO_MAXIMUM, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser().parse_args(argv)
     previous = signal.getsignal(signal.SIGINT)
     if previous is not signal.SIG_IGN:
@@ -55,8 +58,5 @@ def _run(arguments: argparse.Namespace) -> int:
         print(f"mvn-jax: {message}", file=sys.stderr)
         if getattr(arguments, "json", False):
             print(json.dumps({"error": message, "verdict": None}))
-        return (
-            NO_MAXIMUM
-            if isinstance(error, mvn.NoMaximumError | mvn.ConvergenceError)
-            else BAD_INPUT
-        )
+        is_no_maximum = isinstance(error, mvn.NoMaximumError | mvn.ConvergenceError)
+        return NO_MAXIMUM if is_no_maximum else BAD_INPUT

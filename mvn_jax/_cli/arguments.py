@@ -4,7 +4,7 @@ import argparse
 import csv
 from collections.abc import Callable
 
-FILES = "text (also gzipped), Parquet, .npy, a stored .npz summary, or - for standard input"
+FILES = "text (also compressed), Parquet, .npy, a stored .npz summary, or - for standard input"
 OPTIMIZERS = (
     "natural, lbfgs, adam, sgd or another of optax such as contrib.muon, with settings as in "
     "adam:learning_rate=0.01; or your own MODULE:FUNCTION"
@@ -54,7 +54,7 @@ def parser() -> argparse.ArgumentParser:
         "impute", "write a copy with each gap filled by its conditional mean", reading, fitting
     )
     impute.add_argument(
-        "files", nargs=1, metavar="FILE", help="CSV or TSV (also gzipped), Parquet or .npy"
+        "files", nargs=1, metavar="FILE", help="CSV or TSV (also compressed), Parquet or .npy"
     )
     impute.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="its suffix sets the format"
@@ -108,6 +108,10 @@ def _reading() -> argparse.ArgumentParser:
     add("--weights", metavar="COLUMN", help="a column of frequency weights")
     add("--encoding", default="utf-8", metavar="NAME", help="of text, such as cp1252 or utf-16")
     add("--n", type=int, metavar="N", help="FILE is the covariance or correlation matrix of N rows")
+    add("--skip", type=int, metavar="N", help="lines to ignore at the top of each file")
+    add("--header", type=int, metavar="N", help="lines of names after those; 0 for none")
+    add("--rows", type=int, metavar="N", help="read only so many rows of data from each file")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
     return group
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import mvn_jax as mvn
 from mvn_jax._cli.choices import make_model, named_columns
 
+_READING = ("exclude", "missing", "weights", "encoding", "n", "skip", "header", "rows", "decimal")
+
 
 class Input(NamedTuple):
     dataset: "mvn.Dataset"
@@ -42,10 +44,7 @@ def open_table(arguments: argparse.Namespace) -> "mvn.Table":
             *columns,
             *(name for name in covariates if name.strip().casefold() not in chosen),
         )
-    options = {
-        name: getattr(arguments, name)
-        for name in ("exclude", "missing", "weights", "encoding", "n")
-    }
+    options = {name: getattr(arguments, name) for name in _READING}
     return mvn.read(arguments.files, columns=columns, **options)
 
 

@@ -25,6 +25,8 @@ def configure_jax() -> None:
         folder, os.R_OK | os.W_OK | os.X_OK
     ):
         return
+    with suppress(OSError):
+        _remove_unfinished(folder)
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=str(folder),
         JAX_COMPILATION_CACHE_MAX_SIZE=str(_CACHE_BYTES),
@@ -32,6 +34,13 @@ def configure_jax() -> None:
     )
     # JAX compiles again whatever it cannot read or write, which only costs time.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _remove_unfinished(folder: Path) -> None:
+    """JAX writes a program and then its stamp, and stores nothing more while one has no stamp."""
+    for program in folder.glob("*-cache"):
+        if not program.with_name(program.name.removesuffix("cache") + "atime").exists():
+            program.unlink(missing_ok=True)
 
 
 def _processor() -> str:

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mvn_jax._io.notation import AMBIGUOUS, BLANK, NUMBERS, PADDING, SPACERS, number_pattern
-from mvn_jax._io.source import Block, Source
+from mvn_jax._io.source import CellBlock, FileSource, RowError
+from mvn_jax._io.text import Message, option, quoted
 
 
-class ArrowSource(Source):
+class ArrowSource(FileSource):
     """A source whose blocks are Arrow tables."""
 
     def look_further(self, columns: Sequence[int]) -> None:
@@ -30,7 +31,7 @@ class ArrowSource(Source):
             if all(self.kinds[j] != BLANK for j in columns):
                 return
 
-    def numbers(self, block: Block, columns: Sequence[int]) -> np.ndarray:
+    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
         values = np.empty((len(block.cells), len(columns)), order="F")
         for out, cells, column in zip(values.T, block.cells.columns, columns, strict=True):
             self._convert(cells, out, column, block.start)
@@ -39,7 +40,9 @@ class ArrowSource(Source):
     def _convert(
         self, cells: pa.ChunkedArray, out: np.ndarray, column: int, start: int
     ) -> np.ndarray:
-        if is_numeric(cells.type) or pa.types.is_boolean(cells.type):
+        if pa.types.is_decimal(cells.type):  # Only by way of text is it rounded correctly.
+            _copy(cells.cast(pa.string()).cast(pa.float64()), out)
+        elif is_numeric(cells.type) or pa.types.is_boolean(cells.type):
             _copy(cells.cast(pa.float64(), safe=False), out)
         else:
             self._parse(cells, out, column, start)
@@ -50,10 +53,10 @@ class ArrowSource(Source):
         try:
             cells = cells.cast(pa.string())
         except pa.ArrowException:
-            problem = "it holds no numbers. Leave the column out."
-            raise self.cell_error(start, column, problem) from None
+            where = self.cell(start, column)
+            raise ValueError(f"{where}: it holds no numbers. Leave the column out.") from None
         decimal, thousands = self.notation.decimal, self.notation.thousands
-        if decimal != ",":
+        if decimal != "," and (decimal or not matches(cells, AMBIGUOUS).any()):
             with suppress(pa.ArrowInvalid):  # Most columns need no cleaning.
                 cells[:64].cast(pa.float64())  # A cast does not stop at its first failure.
                 return _copy(cells.cast(pa.float64()), out)
@@ -61,18 +64,33 @@ class ArrowSource(Source):
         # This byte is a no-break space in every Windows code page, and Excel puts it in numbers.
         cells = pc.utf8_trim(pc.replace_substring(as_utf8(cells), r"\xa0", " "), PADDING)
         good = matches(cells, number_pattern(decimal or ".,", thousands))
-        if not decimal:
-            good &= ~matches(cells, AMBIGUOUS)
+        if not decimal and (doubtful := matches(cells, AMBIGUOUS)).any():
+            self._check_marks(cells, doubtful, column, start)
         gaps = matches(cells, "|".join(map(re.escape, self.notation.gap_words)))
         bad = ~(good | gaps | _flags(cells.is_null()))
         if bad.any():
             row = int(bad.argmax())
-            raise self.cell_error(start + row, column, self.notation.complaint(cells[row].as_py()))
+            problem, remedy = self.notation.complaint(cells[row].as_py())
+            raise RowError(
+                self, start + row, f"{self.cell(start + row, column)}: {problem}", remedy
+            )
         parsed, plain = np.empty(good.sum()), cells.filter(from_numpy(good))
         plain = pc.replace_substring_regex(plain, f"[{thousands}{SPACERS}]", "")
         plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-")
         _copy(plain.cast(pa.float64()), parsed)
         out[good], out[~good] = parsed, np.nan
+
+    def _check_marks(
+        self, cells: pa.ChunkedArray, doubtful: np.ndarray, column: int, start: int
+    ) -> None:
+        """The first rows did not show the decimal mark, so another cell here has to."""
+        row = int(doubtful.argmax())
+        cell = cells[row].as_py()
+        if not (matches(cells, f".*[{cell[-4]}].*") & ~doubtful).any():
+            doubt = f"{quoted(cell)} is ambiguous. If its mark is for decimals, use "
+            same, other = option(decimal=cell[-4]), option(decimal=".,".replace(cell[-4], ""))
+            where = f"{self.cell(start + row, column)}: "
+            raise ValueError(Message(where, doubt, same, " and if for thousands, use ", other))
 
 
 def as_utf8(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,12 +1,11 @@
 """CSV and other text: reading it a piece at a time, and naming the place of what is wrong."""
 
 import codecs
-import gzip
 import io
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,30 @@ import pyarrow as pa
 import pyarrow.csv
 
 from mvn_jax._io.arrow import ArrowSource, matches
-from mvn_jax._io.layout import Row, find_layout, is_filler, split_rows
+from mvn_jax._io.evidence import JUDGED
+from mvn_jax._io.layout import (
+    Row,
+    find_layout,
+    first_row_question,
+    is_filler,
+    split_lines,
+    split_rows,
+)
 from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX, is_number
-from mvn_jax._io.separators import squeeze
-from mvn_jax._io.source import Block, ahead, block_bytes, unique_names
+from mvn_jax._io.separators import squeeze, without_comments
+from mvn_jax._io.source import CellBlock, RowError, ahead, block_bytes, unique_names
 from mvn_jax._io.text import Message, legible, option, quoted
 
 LONGEST_LINE = 16_000_000  # Bytes. 100,000 numbers with all their digits take 2,600,000.
 _SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 200  # The sample has at least this much of both,
 _LARGEST_SAMPLE = 1 << 25  # unless that takes more bytes than this.
 _MOST_ROWS_SEARCHED = 10_000_000  # For a line number. Further down, the user would have to wait.
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh\d1AY&SY",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
 _TOO_LONG = re.compile(rb"[^\r\n]{%d}" % (LONGEST_LINE + 1))
 _OPEN_QUOTE = re.compile(rb'"(?<![^,;|\s]")(?:[^"]++|"")*+\Z')
 
@@ -35,7 +48,7 @@ class DelimitedSource(ArrowSource):
             lines = self._look_at(whole=True)
         layout, notation = self.layout, self.notation
         self.preamble = "".join(lines[: layout.data_line]) or "\ufeff" * (lines[0][0] == "\ufeff")
-        self.is_triangle = layout.is_triangle
+        self.is_triangle, self.first_rows = layout.is_triangle, layout.sample
         self.least_rows = sum(any(map(str.strip, row)) for row in layout.sample)
         self._block_size = max(1 << 20, 512 * layout.width, 32 * max(map(len, lines)))
         self._keys = [str(j) for j in range(layout.width)]
@@ -50,15 +63,15 @@ class DelimitedSource(ArrowSource):
                 self.kinds[j] = ROW_INDEX
         if layout.header and not header[0].strip() and self.kinds[0] not in (BLANK, "empty"):
             self.kinds[0] = ROW_INDEX
-        numeric = (c for c, kind in zip(columns, self.kinds, strict=True) if kind == NUMBERS)
-        self.notation = notation.with_marks_of(chain.from_iterable(numeric), layout.separator)
+        numeric = [c for c, kind in zip(columns, self.kinds, strict=True) if kind == NUMBERS]
+        self.notation = notation.with_marks_of(numeric, layout.separator)
 
         if not all(is_filler(line.lstrip("\ufeff")) for line in lines[: layout.title_lines]):
             self.notes.append(f"{self.label}: the table begins on line {layout.title_lines + 1}")
         if layout.header is None:
             self.notes.append(f"{self.label}: no header, so the first row is data")
-        if layout.header_rows > 1:
-            self.notes.append(f"{self.label}: the names are joined from {layout.header_rows} rows")
+        if (levels := layout.data_line - layout.title_lines) > 1:
+            self.notes.append(f"{self.label}: the names are joined from {levels} lines")
         if self.notation.decimal == ",":
             self.notes.append(f"{self.label}: commas are read as decimal marks")
         if any(legible(name) != name for name in header):
@@ -67,49 +80,54 @@ class DelimitedSource(ArrowSource):
     def _look_at(self, whole: bool) -> list[str]:
         """Find the layout from the first lines, or from all, and return them."""
         lines: list[str] = []
-        size = 0
+        skip = self.reading.skip or 0
         for piece, _ in self._pieces(_SAMPLE_BYTES):
-            lines += _lines(piece)
-            enough = len(lines) >= _SAMPLE_LINES or (size := size + len(piece)) > _LARGEST_SAMPLE
-            if enough and not whole:
+            lines += split_lines(piece)
+            size = sum(map(len, lines[skip:]))
+            if not whole and (len(lines) - skip >= _SAMPLE_LINES or size > _LARGEST_SAMPLE):
                 break
         if 4 * sum(line.count("\0") for line in lines) > len(lines):
             raise ValueError(self._misread(f"{self.label} is not Parquet, .npy or", "utf-16"))
         try:
             # The byte is a no-break space in every Windows code page.
             clean = [line.removeprefix("\ufeff").replace("\udca0", "\xa0") for line in lines]
-            self.layout = find_layout(clean, self.notation)
+            self.layout = find_layout(clean, self.reading)
         except ValueError as error:
-            raise ValueError(f"{self.label} {error}") from None
+            raise ValueError(Message(f"{self.label} ", error.args[0])) from None
         return lines
 
+    def doubt_first_row(self, what: str) -> None:
+        text, layout = " ".join(self.first_rows[0]), self.layout
+        question = first_row_question(text, what, layout.title_lines, layout.data_line)
+        raise ValueError(Message(f"{self.label} ", question.args[0]))
+
     def _misread(self, subject: str, other: str = "cp1252") -> Message:
-        remedy = option("encoding", repr(other), other)
-        return Message(
-            f"{subject} {self.encoding.upper()} text. Name its encoding, as in ", remedy, "."
-        )
+        problem = f"{subject} {self.reading.encoding.upper()} text. Name its encoding, as in "
+        return Message(problem, option(encoding=other), ".")
 
     def _pieces(self, size: int, skip: int = 0) -> Iterator[tuple[bytes, float]]:
         """Whole rows in UTF-8, and the share of the file read. Bytes that are no text are kept."""
+        with self.path.open("rb") as start:
+            magic, encoding = start.read(10), self.reading.encoding
+        codec = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, magic)), None)
+        file = pa.OSFile(os.fsencode(self.path))
+        content = pa.input_stream(file, codec)
         try:
-            with self.path.open("rb") as file:
-                gzipped = file.peek(2).startswith(b"\x1f\x8b")
-                content: Any = gzip.GzipFile(fileobj=file) if gzipped else file
-                with io.TextIOWrapper(content, self.encoding, "surrogateescape", "") as text:
-                    as_stored = codecs.lookup(self.encoding).name == "utf-8"
-                    read = content.read if as_stored else lambda size: _bytes(text.read(size))
-                    rest: Any = bytearray(read(skip)[skip:])
-                    while more := read(max(size, len(rest))):
-                        rest += more
-                        if end := self._cut(rest):
-                            piece, rest = rest, rest[end:]
-                            del piece[end:]  # In place, as a slice would be a copy.
-                            yield piece, file.tell() / self.size
-                    if rest:
-                        yield rest + b"\n", 1
+            with io.TextIOWrapper(content, encoding, "surrogateescape", "") as text:
+                as_stored = codecs.lookup(encoding).name == "utf-8"
+                read = content.read if as_stored else lambda size: _bytes(text.read(size))
+                rest = bytearray(read(skip)[skip:])
+                while more := read(max(size, len(rest))):
+                    rest += more
+                    if end := self._cut(rest):
+                        piece, rest = rest, rest[end:]
+                        del piece[end:]  # In place, as a slice would be a copy.
+                        yield piece, file.tell() / self.size
+                if rest:
+                    yield rest + b"\n", 1
         except UnicodeError:
             raise ValueError(self._misread(f"{self.label} is not")) from None
-        except (gzip.BadGzipFile, EOFError, zlib.error):
+        except OSError:
             raise ValueError(f"{self.label} is damaged or cut short. Copy it again.") from None
 
     def _cut(self, text: bytes) -> int:
@@ -132,15 +150,20 @@ class DelimitedSource(ArrowSource):
         """The pieces below the header, with one separator between cells."""
         skip = len(_bytes(self.preamble))
         for piece, share in self._pieces(block_bytes(self.layout.width), skip):
+            piece = without_comments(piece)
             yield squeeze(piece, verbatim) if self.layout.aligned else piece, share
 
-    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[CellBlock]:
         if self.is_triangle:
             cells = [[legible(row[j]) for row in self.layout.sample] for j in columns]
-            yield Block(pa.table(cells, [self._keys[j] for j in columns]), 0, 1)
+            yield CellBlock(pa.table(cells, [self._keys[j] for j in columns]), 0, 1)
             return
-        start = 0
+        start, limit, ending = 0, self.reading.rows, b""
         for piece, share in ahead(self._data(verbatim)):
+            if limit and start + _count(piece, "\n") + _count(piece, "\r") >= limit:
+                lines = split_lines(piece)
+                last = next(islice(self._rows(lines), limit - start - 1, None), None)
+                piece = _bytes("".join(lines[: last and last.stop]))
             table = None if verbatim else self._as_numbers(piece, columns)
             if table is None:
                 # Arrow can report a ragged row only if it is valid text.
@@ -149,11 +172,21 @@ class DelimitedSource(ArrowSource):
             # With a row for each line, no quote has swallowed any.
             if b'"' in piece and len(table) != _count(piece, "\n"):
                 self._check_quotes(table, start)
-            yield Block(table.select([self._keys[j] for j in columns]), start, share)
-            start += len(table)
+            yield CellBlock(table.select([self._keys[j] for j in columns]), start, share)
+            start, ending = start + len(table), (ending + piece[-_SAMPLE_BYTES:])[-_SAMPLE_BYTES:]
+            if start == limit:
+                break
+        rows = [
+            row.cells
+            for row in self._rows(split_lines(b"".join(ending.splitlines(True)[-JUDGED:])))
+        ]
+        numbered = enumerate(rows, start - len(rows))
+        self.last_rows = {i: cells for i, cells in numbered if len(cells) == self.layout.width}
 
     def _as_numbers(self, piece: bytes, columns: Sequence[int]) -> pa.Table | None:
         """The fast way, on all cores. It gives up at the first cell that needs a closer look."""
+        if not self.notation.decimal and b"." in piece and re.search(rb"\.\d{3}\b", piece):
+            return None
         numeric = {self._keys[j]: pa.float64() for j in columns}
         gaps = self.notation.gap_words
         try:
@@ -180,14 +213,13 @@ class DelimitedSource(ArrowSource):
             )
         except pa.ArrowInvalid:
             row = ragged[-1]
-        where = f"{self.label}, {self.place(start + row.number - len(ragged))}"
+        index = start + row.number - len(ragged)
+        where = f"{self.label}, {self.place(index)}"
         if _OPEN_QUOTE.search(_bytes(row.text)):
             raise ValueError(f"{where}: {quoted(row.text)} has a quote that is never closed.")
-        raise ValueError(
-            f"{where}: the table has {row.expected_columns} columns, but {quoted(row.text)} has"
-            f" {row.actual_columns}. Correct or delete the row, write NA in its gaps, and put"
-            " quotes around cells that hold the separator."
-        )
+        found = f"{row.expected_columns} columns, but {quoted(row.text)} has {row.actual_columns}"
+        remedy = "Correct it, write NA in its gaps, or quote cells that hold the separator."
+        raise RowError(self, index, f"{where}: the table has {found}. ", remedy)
 
     def _split(self, piece: bytes, on_ragged: Callable | None = None, **options: Any) -> pa.Table:
         # Only a single thread can number the ragged rows, and it can take a row of any length.
@@ -217,33 +249,23 @@ class DelimitedSource(ArrowSource):
                 continue
             cells = cells.cast(pa.binary())
             for row in np.flatnonzero(matches(cells, r"(?s).*[\r\n].*")).tolist():
-                for line in _lines(cells[row].as_py())[1:]:
+                for line in split_lines(cells[row].as_py())[1:]:
                     parts = line.rstrip("\r\n").split(None if self.layout.aligned else separator)
                     if len(parts) == self.layout.width > 1 and any(map(is_number, parts)):
                         problem = f"the cell runs on into the row {quoted(line.strip())}."
-                        raise self.cell_error(start + row, j, problem, " Close its quote.")
+                        raise ValueError(f"{self.cell(start + row, j)}: {problem} Close its quote.")
 
-    def _find_row(self, row: int) -> Row | None:
-        """Empty lines and line breaks in cells are not rows, so a row has to be looked up."""
-        if row >= _MOST_ROWS_SEARCHED or self.is_triangle:
-            return None
-        lines = (line for piece, _ in self._data(verbatim=False) for line in _lines(piece))
-        rows = (
-            found
-            for found in split_rows(lines, self.layout.separator)
-            if len(found.cells) == self.layout.width or not self._is_padding("".join(found.cells))
-        )
-        return next(islice(rows, row, None), None)
+    def _rows(self, lines: Iterable[str]) -> Iterator[Row]:
+        for row in split_rows(lines, self.layout.separator):
+            if len(row.cells) == self.layout.width or not self._is_padding("".join(row.cells)):
+                yield row
 
     def place(self, row: int) -> str:
-        found = self._find_row(row)
+        """Empty lines and line breaks in cells are not rows, so a line has to be looked up."""
+        lines = (line for piece, _ in self._data(verbatim=False) for line in split_lines(piece))
+        found = row < _MOST_ROWS_SEARCHED and next(islice(self._rows(lines), row, None), None)
         line = f" (line {self.layout.data_line + found.start + 1})" if found else ""
         return super().place(row) + line
-
-    def last_digits(self, row: int, columns: Sequence[int]) -> np.ndarray:
-        if (found := self._find_row(row)) is None:
-            return super().last_digits(row, columns)
-        return np.array([self.notation.last_digit(found.cells[j]) for j in columns])
 
 
 def _line_start(text: bytes, position: int) -> int:
@@ -257,7 +279,3 @@ def _count(text: bytes | memoryview, character: str) -> int:
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
-
-
-def _lines(text: bytes) -> list[str]:
-    return [line.decode(errors="surrogateescape") for line in text.splitlines(keepends=True)]

@@ -8,13 +8,13 @@ import numpy as np
 from mvn_jax._io.atomic import atomic_write
 from mvn_jax._io.formats import STANDARD_INPUT
 from mvn_jax._io.progress import progress_bar
-from mvn_jax._io.source import Source
+from mvn_jax._io.source import FileSource
 from mvn_jax._io.text import printable
 from mvn_jax._io.writers import FilledBlock, choose_writer
 
 
 def write_filled(
-    source: Source,
+    source: FileSource,
     columns: list[int],
     destination: str | os.PathLike,
     fill: Callable[[np.ndarray], np.ndarray],
@@ -34,7 +34,7 @@ def write_filled(
             values = source.numbers(block._replace(cells=cells), columns)
             # Totals stay as they are, and so does a row that only its weight of zero let pass.
             kept = np.isinf(values).any(axis=1)
-            kept |= block.start + np.arange(len(values)) == source.totals_row
+            kept |= block.start + np.arange(len(values)) >= source.end
             gaps = np.isnan(values) & ~kept[:, None]
             if gaps.any():
                 values = np.where(gaps, fill(np.where(kept[:, None], np.nan, values)), values)

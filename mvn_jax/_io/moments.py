@@ -1,17 +1,19 @@
 """Files that hold moments and no rows: a covariance or correlation matrix, or a stored summary."""
 
-from collections.abc import Iterator
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from mvn_jax._io.notation import BLANK, NUMBERS
-from mvn_jax._io.source import Source
+from mvn_jax._io.source import FileSource
 from mvn_jax._io.storage import load
 from mvn_jax._io.text import Message, option
 
 _TEXT_ROUNDING = 1e-13  # A computed matrix may differ from its mirror image in the last digits.
+_MOST_EXTRAS = 4  # Rows or columns beside a matrix, such as these:
+_EXTRAS = {"mean": "m|means?|average", "sd": "sd|std|stddev|stdev", "n": "n"}
 
 
 class Moments(NamedTuple):
@@ -25,7 +27,13 @@ class Moments(NamedTuple):
     epsilon: np.ndarray  # (d,)
 
 
-def stored_moments(source: Source, columns: list[int]) -> Moments:
+class Matrix(NamedTuple):
+    values: np.ndarray
+    columns: list[int]  # Of the file.
+    extras: dict[str, np.ndarray]  # The means or deviations that stand beside it.
+
+
+def stored_moments(source: FileSource, columns: list[int]) -> Moments:
     fields = load(source.path, source.label)
     whole = Moments(*(fields[name] for name in Moments._fields))
     if columns == list(range(len(whole.mean))):
@@ -34,39 +42,53 @@ def stored_moments(source: Source, columns: list[int]) -> Moments:
     return whole._replace(mean=whole.mean[columns], root=root, epsilon=whole.epsilon[columns])
 
 
-def matrix_moments(source: Source, columns: list[int], n: int) -> Moments:
-    """The moments of n rows with mean zero, from their matrix with divisor n - 1."""
-    matrix, there = _read_matrix(source)
-    position = {column: j for j, column in enumerate(there)}
-    if matrix is None or not position.keys() >= set(columns):
+def take_matrix(source: FileSource, n: int) -> Matrix:
+    """The matrix in a file, whose columns are from now on its only numeric ones."""
+    if (matrix := _find_matrix(source, least_triangle=2)) is None:
         needs = " is for a covariance or correlation matrix: square, symmetric or a triangle,"
-        found = f" with a positive diagonal. The columns of {source.label} do not make one."
-        raise ValueError(Message(option("n", str(n)), needs, found))
-    chosen = [position[column] for column in columns]
-    matrix = matrix[np.ix_(chosen, chosen)]
-    spread, epsilon = np.sqrt(matrix.diagonal()), source.epsilon(columns)
+        found = (
+            f" with a row and a column for each variable. Those of {source.label} do not make one."
+        )
+        raise ValueError(Message(option(n=n), needs, found))
+    source.kinds = ["beside the matrix" if kind == NUMBERS else kind for kind in source.kinds]
+    for j in matrix.columns:
+        source.kinds[j] = NUMBERS
+    return matrix
+
+
+def matrix_moments(source: FileSource, whole: Matrix, columns: list[int], n: int) -> Moments:
+    """The moments of n rows, from their matrix with divisor n - 1."""
+    if not set(columns) <= set(whole.columns):
+        raise ValueError(f"{source.label}: choose among the columns of its matrix.")
+    chosen = np.searchsorted(whole.columns, columns)
+    matrix, epsilon = whole.values[np.ix_(chosen, chosen)], source.epsilon(columns)
+    mean = whole.extras["mean"][chosen] if "mean" in whole.extras else np.zeros(len(chosen))
+    spread = np.sqrt(matrix.diagonal())
     variances, axes = np.linalg.eigh(matrix / np.outer(spread, spread))
-    rounding = 4 * len(columns) * epsilon.max()
-    if variances[0] < -rounding * variances[-1]:
+    if "sd" in whole.extras and (spread == 1).all():
+        spread = whole.extras["sd"][chosen]
+    if not np.isfinite(mean + spread).all():
+        raise ValueError(f"{source.label} lacks a mean or a deviation. Give them all, or none.")
+    if variances[0] < -4 * len(columns) * epsilon.max() * variances[-1]:
         raise ValueError(
             f"{source.label} is not positive semidefinite, so no rows have these covariances."
             " Look for a mistyped entry, or give more digits."
         )
     variances[variances < 4 * len(columns) * np.finfo(float).eps] = 0
     root = _triangular(spread[:, None] * axes * np.sqrt(variances * (n - 1) / n))
-    return Moments(n, np.zeros(len(columns)), root, n, 0, epsilon)
+    return Moments(n, mean, root, n, 0, epsilon)
 
 
-def refuse_matrix(source: Source) -> None:
+def refuse_matrix(source: FileSource) -> None:
     """Raise if the rows of a file are no observations."""
     matrix = None
     with suppress(ValueError):  # The pass reports a bad cell, if its column is used.
-        matrix, _ = _read_matrix(source, least_triangle=2 if source.is_triangle else 3)
-    if matrix is not None and len(matrix) > 1:
-        kind = "correlation" if np.allclose(matrix.diagonal(), 1) else "covariance"
-        found = f"{source.label} is a {kind} matrix of {len(matrix):,} variables, not their rows."
+        matrix = _find_matrix(source, least_triangle=2 if source.is_triangle else 3)
+    if matrix is not None and (d := len(matrix.values)) > 1:
+        kind = "correlation" if np.allclose(matrix.values.diagonal(), 1) else "covariance"
+        found = f"{source.label} is a {kind} matrix of {d:,} variables, not their rows."
         remedy = " To fit it, give the number of rows it was computed from, as in "
-        raise ValueError(Message(found, remedy, option("n", "100", "100"), "."))
+        raise ValueError(Message(found, remedy, option(n=100), "."))
     if source.is_triangle:
         raise ValueError(
             f"{source.label}: its rows grow by a cell each, but are not the lower triangle of a"
@@ -74,40 +96,74 @@ def refuse_matrix(source: Source) -> None:
         )
 
 
-def _read_matrix(source: Source, least_triangle: int = 2) -> tuple[np.ndarray | None, list[int]]:
-    """The matrix that all numeric columns make, if they do, and those columns."""
-    columns = [j for j, kind in enumerate(source.kinds) if kind in (NUMBERS, BLANK)]
-    if not columns or source.least_rows > len(columns):
-        return None, []
-    rounding = max(_TEXT_ROUNDING, 4 * source.epsilon(columns).max())
-    # A corner rules out most wide tables, at little cost.
-    corner = next(_filled_rows(source, columns[:3]), np.empty((0, 0)))[:3]
-    values = np.empty((0, len(columns)))
-    for more in _filled_rows(source, columns) if _starts_symmetric(corner, rounding) else ():
-        values = np.concatenate([values, more])
-        if len(values) > len(columns) or not _starts_symmetric(values, rounding):
-            return None, []
-    filled = ~np.isnan(values).all(axis=0)
-    values, d = values[:, filled], len(values)
-    if values.shape != (d, d) or not _starts_symmetric(values, rounding) or np.isinf(values).any():
-        return None, []
-    gaps, below = np.isnan(values), np.tri(d, k=-1, dtype=bool)
-    triangle = d >= least_triangle and ((gaps == below).all() or (gaps == below.T).all())
-    if (gaps.any() and not triangle) or not (values.diagonal() > 0).all():
-        return None, []
-    return np.where(gaps, values.T, values), np.compress(filled, columns).tolist()
+def _find_matrix(source: FileSource, least_triangle: int) -> Matrix | None:
+    numeric = [j for j, kind in enumerate(source.kinds) if kind in (NUMBERS, BLANK)]
+    if not numeric or source.least_rows > len(numeric) + _MOST_EXTRAS:
+        return None
+    labels = [cells[0].strip() for cells in source.first_rows if numeric[0]]
+    extra_rows = _extras(labels, source.names)
+    extra_columns = _extras(source.names, labels) if labels else {}
+    inner = [j for j in numeric if j not in extra_columns.values()] or numeric
+    rounding = max(_TEXT_ROUNDING, 4 * source.epsilon(numeric).max())
+    for columns in inner[:3], inner:  # A corner rules out most wide tables, at little cost.
+        table, rows = np.empty((0, len(columns))), np.arange(0)
+        for block in source.blocks(columns):
+            table = np.concatenate([table, source.numbers(block, columns)])
+            rows = np.delete(
+                np.arange(len(table)), [i for i in extra_rows.values() if i < len(table)]
+            )
+            filled = table[rows][~np.isnan(table[rows]).all(axis=1)]
+            if len(filled) > len(inner) + _MOST_EXTRAS or not _is_symmetric(filled, rounding):
+                return None
+    places = np.arange(len(inner))
+    if len(rows) != len(places) or not np.isnan(table[rows].diagonal()).all():
+        rows = rows[~np.isnan(table[rows]).all(axis=1)]
+        places = places[~np.isnan(table[rows]).all(axis=0)]
+    d, surplus = min(len(rows), len(places)), abs(len(rows) - len(places))
+    square = table[np.ix_(rows := rows[:d], places := places[:d])]
+    values = _completed(square, least_triangle)
+    if values is None or not _is_symmetric(values, rounding):
+        return None
+    are_correlations = d > 2 and (square.diagonal() == 1).all() and (values % 1).any()
+    if surplus > (_MOST_EXTRAS if are_correlations and np.abs(values).max() == 1 else 0):
+        return None
+    if np.isnan(square).any() and (np.abs(values) < 1).all():
+        # These may be the correlations beside a diagonal that was left out.
+        above = rows[0] and rows[0] - 1 not in extra_rows.values()
+        is_shifted = labels and labels[rows[0]] == source.names[inner[1]]
+        if above or is_shifted or len(inner) > len(places):
+            return None
+    extras = {name: table[i, places] for name, i in extra_rows.items() if i < len(table)}
+    for name, j in extra_columns.items():
+        extras[name] = np.concatenate([source.numbers(b, [j]) for b in source.blocks([j])])[rows, 0]
+    return Matrix(values, [inner[j] for j in places], extras)
 
 
-def _filled_rows(source: Source, columns: list[int]) -> Iterator[np.ndarray]:
-    for block in source.blocks(columns):
-        values = source.numbers(block, columns)
-        yield values[~np.isnan(values).all(axis=1)]
+def _completed(square: np.ndarray, least_triangle: int) -> np.ndarray | None:
+    """The whole matrix from one triangle, with ones on a blank diagonal of correlations."""
+    gaps, below = np.isnan(square), np.tri(len(square), k=-1, dtype=bool)
+    has_triangle = len(square) >= least_triangle and (gaps[below].all() or gaps.T[below].all())
+    values = np.where(gaps, square.T, square) if has_triangle else square.copy()
+    if len(square) >= least_triangle and gaps.diagonal().all() and not (np.abs(values) > 1).any():
+        np.fill_diagonal(values, 1)
+    is_whole = len(values) and np.isfinite(values).all() and (values.diagonal() > 0).all()
+    return values if is_whole else None
 
 
-def _starts_symmetric(values: np.ndarray, rounding: float) -> bool:
-    """Whether the largest square in the top left corner is symmetric, apart from its gaps."""
+def _extras(labels: list[str], across: list[str]) -> dict[str, int]:
+    """Where the means and the like are. A variable of such a name is on both sides."""
+    return {
+        name: i
+        for name, pattern in _EXTRAS.items()
+        for i, label in enumerate(labels[: len(across) + _MOST_EXTRAS])
+        if re.fullmatch(pattern, label.replace(".", ""), re.I) and label not in across
+    }
+
+
+def _is_symmetric(values: np.ndarray, rounding: float) -> bool:
+    """Whether the largest square in the top left corner is, apart from its gaps."""
     square = values[: values.shape[1], : len(values)]
-    spread = np.sqrt(np.abs(square.diagonal()))
+    spread = np.sqrt(np.fmax(np.abs(square.diagonal()), np.isnan(square.diagonal())))
     with np.errstate(all="ignore"):
         return not (np.abs(square - square.T) > rounding * np.outer(spread, spread)).any()
 

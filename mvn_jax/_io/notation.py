@@ -1,9 +1,10 @@
 """How numbers and gaps are written, and what kind of column some cells make."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from decimal import Decimal
+from itertools import chain, islice
 
 import numpy as np
 
@@ -15,7 +16,8 @@ ROW_INDEX = "an unnamed row index"
 
 PADDING = ' \t\u00a0"'
 SPACERS = " '\u2019\u00a0\u2009\u202f"  # Between digits, these can only mark thousands.
-AMBIGUOUS = "[+\u2212-]?[1-9][0-9]{0,2},[0-9]{3}"
+AMBIGUOUS = "[+\u2212-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # The mark may be for thousands or decimals.
+DASHES = ("-", "--", "\u2013", "\u2014")  # On the diagonal of a printed matrix.
 
 
 def number_pattern(decimal: str, thousands: str = "") -> str:
@@ -42,6 +44,10 @@ def is_number(cell: str) -> bool:
     return bool(_WITH_POINT(cell) or _WITH_COMMA(cell))
 
 
+def is_date(cell: str) -> bool:
+    return bool(_DATE.fullmatch(cell.strip(PADDING)))
+
+
 @dataclass(frozen=True)
 class Notation:
     gap_words: frozenset[str] = _GAPS
@@ -50,17 +56,21 @@ class Notation:
     thousands: str = ""  # The other mark, if the decimal mark is beyond doubt.
 
     @classmethod
-    def with_codes(cls, codes: Iterable[str | float]) -> "Notation":
+    def given(cls, codes: Iterable[str | float], decimal: str | None = None) -> "Notation":
         words, numbers = set(_GAPS), []
         for code in (str(code).strip(PADDING).lower() for code in codes):
             try:
                 numbers.append(float(code.replace(",", ".")))
             except ValueError:
                 words.add(code)
-        return cls(frozenset(words), tuple(numbers))
+        marks = (decimal, ".,".replace(decimal, "")) if decimal else ("", "")
+        return cls(frozenset(words), tuple(numbers), *marks)
 
-    def with_marks_of(self, cells: Iterable[str], separator: str) -> "Notation":
+    def with_marks_of(self, columns: Sequence[Sequence[str]], separator: str) -> "Notation":
         """A number shows the decimal mark if it can be read in only one way, as 1.234 cannot."""
+        if self.thousands:
+            return self
+        cells = chain.from_iterable(columns)
         marked = (cell.strip(PADDING) for cell in cells if "." in cell or "," in cell)
         numbers = list(filter(is_number, islice(marked, _MOST_EVIDENCE)))
         points = [cell for cell in numbers if not _WITH_COMMA(cell)]
@@ -72,17 +82,22 @@ class Notation:
         if commas and not points and trusted:
             return replace(self, decimal=",", thousands=".")
         dotted = sum("." in cell for cell in numbers)
-        return replace(self, decimal="," if len(commas) > dotted else "." if dotted else "")
+        if len(commas) > dotted:
+            return replace(self, decimal=",")
+        in_doubt = len(numbers) > dotted + len(commas) or any(map(_may_be_thousands, columns))
+        return replace(self, decimal="." if points or (dotted and not in_doubt) else "")
 
     def is_gap(self, cell: str) -> bool:
         return cell.strip(PADDING).lower() in self.gap_words
 
-    def last_digit(self, cell: str) -> float:
-        """What the last printed digit of a number is worth: 0.01 in 2.50, and 100 in 1.5e3."""
-        digits, _, power = cell.strip(PADDING).lower().replace("\u2212", "-").partition("e")
-        fraction = re.search(f"[{self.decimal or '.,'}]([0-9]*)", digits)
-        exponent = int(power) if power and is_number(cell) else 0
-        return float(f"1e{exponent - (len(fraction[1]) if fraction else 0)}")
+    def parse(self, cell: str) -> tuple[float, float]:
+        """A cell's value and its printed decimals; NaN if it is no finite number."""
+        plain = re.sub(f"[{self.thousands}{SPACERS}{PADDING}]", "", cell)
+        try:
+            number = Decimal(plain.replace(",", ".").replace("\u2212", "-"))
+            return float(number), -int(number.as_tuple().exponent)
+        except (ArithmeticError, ValueError):
+            return np.nan, np.nan
 
     def blank_codes(self, values: np.ndarray, stored_as: np.dtype) -> None:
         """Put NaN in place of the numeric codes. Stored as float32, -99.9 is another number."""
@@ -96,7 +111,7 @@ class Notation:
         filled = [cell for cell in cleaned if cell not in self.gap_words]
         distinct = set(filled)
         if len(distinct) <= len(self.gap_numbers):
-            as_codes = Notation.with_codes(distinct)
+            as_codes = Notation.given(distinct)
             if as_codes.gap_words == _GAPS and set(as_codes.gap_numbers) <= set(self.gap_numbers):
                 return BLANK
         dates = set(filter(_DATE.fullmatch, distinct))
@@ -110,18 +125,24 @@ class Notation:
             return "booleans"
         return "dates" if 2 * len(dates) > len(distinct) else "text"
 
-    def complaint(self, cell: str) -> Message:
+    def complaint(self, cell: str) -> tuple[str, Message]:
         """Why a cell is not read as a number, and what to do about it."""
-        remedy = "Save the file with one decimal mark and no thousands separators"
-        if re.fullmatch(AMBIGUOUS, cell):
-            cause = "is ambiguous: its comma may mark thousands or decimals"
-        elif is_number(cell):
+        cause = "is not a number"
+        remedy = Message("Correct it, name it in ", option(missing=[...]), " if it marks a gap")
+        if is_number(cell):
             cause = "does not have the decimal mark of the other numbers"
+            remedy = Message("Save the file with one decimal mark")
         elif _FORMATTED.fullmatch(cell):
             cause = "is not a plain number"
-            remedy = "Save the file without thousands separators, currency or percent signs"
-        else:
-            cause = "is not a number"
-            remedy = Message("Correct it, name it in ", option("missing"), " if it marks a gap")
-        leave_out = Message(", or leave the column out with ", option("exclude"), ".")
-        return Message(f"{quoted(cell)} {cause}. ", remedy, leave_out)
+            remedy = Message(
+                "Save the file without thousands separators, currency or percent signs"
+            )
+        leave_out = Message(", or leave the column out with ", option(exclude=[...]), ".")
+        return f"{quoted(cell)} {cause}. ", Message(remedy, leave_out)
+
+
+def _may_be_thousands(column: Sequence[str]) -> bool:
+    """Whether values like 1.012 stand beside whole ones, all of them as small as 985."""
+    digits = [cell.strip(PADDING + "+-\u2212") for cell in column]
+    whole = [len(cell) for cell in digits if cell.isdecimal() and cell != "0"]
+    return 1 < max(whole, default=0) <= 3 and any(re.fullmatch(AMBIGUOUS, c) for c in digits)

@@ -6,10 +6,10 @@ from tokenize import TokenError
 import numpy as np
 
 from mvn_jax._io.notation import NUMBERS
-from mvn_jax._io.source import Block, Source, block_bytes, unique_names
+from mvn_jax._io.source import CellBlock, FileSource, block_bytes, unique_names
 
 
-class NpySource(Source):
+class NpySource(FileSource):
     def look(self) -> None:
         array = self._map()
         self.least_rows, width = array.shape
@@ -27,16 +27,17 @@ class NpySource(Source):
             raise ValueError(f"{self.label} holds {array.dtype} of shape {array.shape}. {remedy}")
         return array[:, None] if array.ndim == 1 else array
 
-    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[CellBlock]:
         rows, width = self._map().shape
+        rows = min(rows, self.reading.rows or rows)
         step = max(1, block_bytes(width) // (8 * width))
         everything = list(columns) == list(range(width))
         for start in range(0, rows, step):
             # Mapped pages count as memory in use until unmapped, so each window has its own map.
-            window = self._map()[start : start + step]
-            yield Block(window if everything else window[:, columns], start, start / rows)
+            window = self._map()[start : min(start + step, rows)]
+            yield CellBlock(window if everything else window[:, columns], start, start / rows)
 
-    def numbers(self, block: Block, columns: Sequence[int]) -> np.ndarray:
+    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
         values = np.array(block.cells, float, order="F")  # Column statistics are faster this way.
         self.notation.blank_codes(values, self._stored_as)
         return values

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from mvn_jax._io.arrow import ArrowSource, is_numeric, stored_as
 from mvn_jax._io.notation import BLANK, NUMBERS
-from mvn_jax._io.source import Block, block_bytes, unique_names
+from mvn_jax._io.source import CellBlock, block_bytes, unique_names
 from mvn_jax._io.text import listing, printable, quoted
 
 
@@ -47,17 +47,23 @@ class ParquetSource(ArrowSource):
         ]
 
     def _find_parts(self) -> list[Path]:
-        """Writers begin the names of their own records with a dot or an underscore."""
-        found = [path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file()]
-        parts = [path for path in found if not any(name[0] in "._" for name in path.parts)]
-        if not parts:
+        import pyarrow.dataset  # It loads pandas, so a single file goes without.
+
+        try:
+            found = pyarrow.dataset.dataset(self.path, pa.schema([]), "parquet").files
+        except OSError as error:
+            raise ValueError(f"{self.label}: {printable(str(error))}") from None
+        if not found:
             raise ValueError(f"{self.label} is a folder without Parquet parts. Name the files.")
-        keys = {name.split("=")[0] for path in parts for name in path.parent.parts if "=" in name}
-        if keys:
-            names = listing([quoted(key) for key in sorted(keys)])
+        found.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        folders = {folder for name in found for folder in Path(name).relative_to(self.path).parents}
+        if any((self.path / folder / "_delta_log").is_dir() for folder in folders):
+            cause = "holds a Delta table, which keeps the parts that it has replaced"
+            raise ValueError(f"{self.label} {cause}. Export its current rows to Parquet.")
+        if keys := {quoted(f.name.split("=")[0]) for f in folders if "=" in f.name}:
+            names = listing(sorted(keys))
             self.notes.append(f"{self.label}: left out, as it is only in folder names: {names}")
-        parts.sort(key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
-        return [self.path / part for part in parts]
+        return list(map(Path, found))
 
     def _name(self, part: Path) -> str:
         inside = printable(str(part.relative_to(self.path)))
@@ -75,16 +81,18 @@ class ParquetSource(ArrowSource):
             problem = "is damaged or incomplete, or not a Parquet file. Write or copy it again."
             raise ValueError(f"{self._name(part)} {problem}") from None
 
-    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[CellBlock]:
         schema, start = pa.schema([self.schema.field(column) for column in columns]), 0
         rows = max(1, block_bytes(len(columns)) // (8 * len(columns)))
+        limit = self.reading.rows or self.least_rows
         for part in self._parts:
             with self._open(part) as file:
                 for batch in file.iter_batches(rows, columns=schema.names):
                     cells = pa.Table.from_batches([batch]).select(schema.names)
                     cells = cells.cast(schema, safe=False) if verbatim else cells
-                    yield Block(cells, start, start / self.least_rows)
-                    start += len(cells)
+                    yield CellBlock(cells[: limit - start], start, start / self.least_rows)
+                    if (start := start + len(cells)) >= limit:
+                        return
 
     def epsilon(self, columns: Sequence[int]) -> np.ndarray:
         return self._epsilon[list(columns)].astype(float)

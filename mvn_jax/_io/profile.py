@@ -92,11 +92,11 @@ class ColumnProfile:
             low, high = self._low[j], self._high[j]
             for value, times in sorted(tally.items()):
                 if times > 1 and low < high and _is_far_out(np.array(value), low, high):
-                    code = f"{value:.15g}"
+                    code = int(value) if value.is_integer() else value
                     yield Message(
                         f"Column {quoted(self._columns[j])} has the far-out value {code} in"
                         f" {times:,} rows, and it was used as a number. If it marks a gap, use ",
-                        option("missing", f"[{code}]", code),
+                        option(missing=[code]),
                         ".",
                     )
         names = [
@@ -106,7 +106,7 @@ class ColumnProfile:
         ]
         if names:
             found = f"Column {listing(names)} counts the rows, and was used as a variable."
-            yield Message(found, " If it only numbers them, use ", option("exclude"), ".")
+            yield Message(found, " If it only numbers them, use ", option(exclude=[...]), ".")
 
 
 def _is_far_out(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

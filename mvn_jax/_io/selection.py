@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from mvn_jax._io.notation import BLANK, NUMBERS
-from mvn_jax._io.source import Source
+from mvn_jax._io.source import FileSource
 from mvn_jax._io.text import Message, listing, option, quoted
 
 NOT_SELECTED = "not selected"
 
 
 def choose_columns(
-    sources: Sequence[Source], columns: list[str] | None, exclude: list[str], weights: list[str]
+    sources: Sequence[FileSource], columns: list[str] | None, exclude: list[str], weights: list[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The names of the columns to use, and why each of the others is left out."""
     for source in sources if columns is None else []:
@@ -28,7 +28,9 @@ def choose_columns(
     if columns is not None:
         given = set(resolve(columns))
         if len(given) < len(columns):
-            raise ValueError(Message(option("columns"), " names a column twice. Name each once."))
+            raise ValueError(
+                Message(option(columns=[...]), " names a column twice. Name each once.")
+            )
         reasons = {name: NOT_SELECTED for name in names if name not in given}
     reasons |= dict.fromkeys(resolve(exclude), "excluded")
     reasons |= dict.fromkeys(resolve(weights), "the weights")
@@ -37,7 +39,7 @@ def choose_columns(
     if not used:
         found = f"{label} has no numeric column to use. Left out: {with_reasons(left_out)}."
         remedy = " Check that it is a table with one variable in each column, or name them with "
-        raise ValueError(Message(found, remedy, option("columns"), "."))
+        raise ValueError(Message(found, remedy, option(columns=[...]), "."))
     return used, left_out
 
 
@@ -45,7 +47,7 @@ def with_reasons(left_out: dict[str, str]) -> str:
     return listing([f"{quoted(name)} ({why})" for name, why in left_out.items()])
 
 
-def _kinds(sources: Sequence[Source]) -> dict[str, str]:
+def _kinds(sources: Sequence[FileSource]) -> dict[str, str]:
     """Every column of any file. One that is numeric in some file must be so in all of them."""
     kinds: dict[str, str] = {}
     for source in sources:
@@ -59,7 +61,7 @@ def _kinds(sources: Sequence[Source]) -> dict[str, str]:
     return kinds
 
 
-def locate(wanted: list[str], source: Source, sources: Sequence[Source]) -> list[int]:
+def locate(wanted: list[str], source: FileSource, sources: Sequence[FileSource]) -> list[int]:
     """Where the wanted columns are in one of several files."""
     try:
         return positions(wanted, source.names, source.label)
@@ -69,7 +71,7 @@ def locate(wanted: list[str], source: Source, sources: Sequence[Source]) -> list
         first, second = sorted([source, other], key=sources.index)
         found = f"{second.label} does not match {first.label}: {error}"
         remedy = " Give the files the same columns, or choose those they share with "
-        raise ValueError(Message(found, remedy, option("columns"), ".")) from None
+        raise ValueError(Message(found, remedy, option(columns=[...]), ".")) from None
 
 
 def positions(wanted: Sequence[str], names: list[str], label: str) -> list[int]:

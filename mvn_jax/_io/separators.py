@@ -13,6 +13,7 @@ from mvn_jax._io.notation import Notation, is_number
 _CELLS_JUDGED, _CHARACTERS_JUDGED, _LEAST_LINES = 50, 1 << 18, 5
 _SPACE = np.uint8(ord(" "))
 _QUOTED = r'"(?<![^,;|\s]")(?:[^"]++|"")*+"'  # A quote counts only where a cell may begin.
+_COMMENT = r"(?<![^\r\n])#(?!\w|[^\r\n]*[,;|\t][+-]?[\d.]+[,;|\t\r\n])[^\r\n]*"
 _DECIMAL_COMMA = re.compile(r" *[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)? *")
 
 
@@ -42,8 +43,9 @@ def find_separator(lines: list[str], notation: Notation) -> tuple[str, bool]:
     looks_wrong = any(map(_holds_columns, cells)) or ("\t\t" in text and blanks > marked)
     better = (True, blanks.rows + looks_wrong) > marked[:2] and blanks.digits >= marked.digits
     if better and blanks.has_numbers and (aligned.has_numbers or " " in squeezed[-1]):
-        # Two single spaces may enclose a gap, as pandas writes it.
-        return " ", aligned > single or (aligned == single and squeezed[-1] != lines[-1])
+        is_triangle = aligned.rows == 1 and single.rows < len(lines)
+        is_aligned = aligned > single or (aligned == single and squeezed[-1] != lines[-1])
+        return " ", is_triangle or (is_aligned and not _have_gaps(lines[-aligned.rows :]))
     return ";" if mark == "," and _is_one_column(lines, notation) else mark, False
 
 
@@ -62,6 +64,18 @@ def _split(lines: list[str], separator: str, notation: Notation) -> Split:
     return Split(digits > 0, rows, digits, False)
 
 
+def _have_gaps(lines: list[str]) -> bool:
+    """Whether two single spaces enclose a gap, as pandas writes it, and align nothing."""
+    rows = [line.split(" ") for line in lines]
+    if "" in rows[0][1:-1] and not any(map(is_number, rows[0])):  # Names have no gaps.
+        return False
+    if len(set(map(len, rows))) > 1 or len({tuple(map(bool, row)) for row in rows}) == 1:
+        return False
+    spans = [[cell.span() for cell in re.finditer(r"\S+", line)] for line in lines[-_LEAST_LINES:]]
+    edges = (zip(*column, strict=True) for column in zip(*spans, strict=False))
+    return not all(len(set(starts)) == 1 or len(set(ends)) == 1 for starts, ends in edges)
+
+
 def _first_cells(line: str, separator: str | None) -> list[str]:
     return line.split(separator, _CELLS_JUDGED)[:_CELLS_JUDGED]
 
@@ -71,13 +85,21 @@ def _is_one_column(lines: list[str], notation: Notation) -> bool:
     single = [bool(_DECIMAL_COMMA.fullmatch(s)) if "," in s else is_number(s) for s in lines]
     first = single.index(True) if True in single else 0
     filled = sum(not notation.is_gap(line) for line in lines[first:])
-    return first > 0 and "," not in lines[first - 1] and 2 * sum(single) > filled
+    is_named = first > 0 and "," not in lines[first - 1]
+    return (is_named or notation.decimal == ",") and 2 * sum(single) > filled
 
 
 def _holds_columns(cell: str) -> bool:
     """Whether a cell is several numbers, or a number aligned with something else."""
     numbers = sum(map(is_number, _first_cells(cell, None)))
     return numbers + ("  " in cell.strip()) > 1
+
+
+def without_comments(lines: bytes) -> bytes:
+    """Empty the lines that begin with `#`, unless that begins a word or labels a row of numbers."""
+    if b"#" not in lines or not re.search(rb"#\W", lines):
+        return lines
+    return re.sub(f"({_QUOTED})|{_COMMENT}".encode(), rb"\1", lines)
 
 
 def squeeze(lines: bytes, keep_text: bool = False) -> bytes:

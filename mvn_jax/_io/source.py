@@ -1,6 +1,7 @@
 """What every format provides."""
 
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,28 +19,48 @@ CHUNK_BYTES = 8 << 20
 _WIDE = 8192  # From this many columns on, blocks grow: each column of a block has a fixed cost.
 
 
-class Block(NamedTuple):
+class Reading(NamedTuple):
+    """What the user has said about the files. None is for the reader to find."""
+
+    notation: Notation
+    encoding: str
+    skip: int | None
+    header: int | None
+    rows: int | None
+
+
+class RowError(ValueError):
+    """A row that cannot be read, perhaps because the table has ended above it."""
+
+    def __init__(self, source: "FileSource", row: int, problem: str, remedy: str) -> None:
+        super().__init__(Message(problem, remedy))
+        self.source, self.row, self.problem, self.remedy = source, row, problem, remedy
+
+
+class CellBlock(NamedTuple):
     cells: Any  # An Arrow table or a NumPy array.
     start: int  # The rows before it.
     share: float  # Of the file, read so far.
 
 
 @dataclass(eq=False)
-class Source:
+class FileSource:
     """One file. A subclass names its columns in `look`, and reads a block of rows at a time."""
 
     path: Path
     label: str
-    notation: Notation
-    encoding: str
+    reading: Reading
 
     def __post_init__(self) -> None:
+        self.notation = self.reading.notation
         self.names: list[str] = []
         self.kinds: list[str] = []  # NUMBERS, or why the column is left out
         self.notes: list[str] = []
         self.size = self.path.stat().st_size
         self.least_rows = 0  # That hold a value, as far as the start of the file tells.
-        self.totals_row = -1  # Known after a pass, if there is one.
+        self.end = sys.maxsize  # The first row of totals, if a pass has found one.
+        self.first_rows: list[list[str]] = []  # The cells of text,
+        self.last_rows: dict[int, list[str]] = {}  # and after a pass those of its end.
         self.is_triangle = False  # Each row is a cell longer than the one before.
         self.look()
 
@@ -49,11 +70,11 @@ class Source:
     def look_further(self, columns: Sequence[int]) -> None:
         """Read on until each of these BLANK columns shows its kind."""
 
-    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int], verbatim: bool = False) -> Iterator[CellBlock]:
         """These columns in blocks of rows. Text may come as numbers already, unless `verbatim`."""
         raise NotImplementedError
 
-    def numbers(self, block: Block, columns: Sequence[int]) -> np.ndarray:
+    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
         """The cells as a new float64 array, with NaN in the gaps."""
         raise NotImplementedError
 
@@ -61,19 +82,14 @@ class Source:
         """The machine epsilon of the type that each column is stored in."""
         return np.full(len(columns), np.finfo(float).eps)
 
-    def last_digits(self, row: int, columns: Sequence[int]) -> np.ndarray:
-        """What the last printed digit of each cell is worth; zero where nothing is printed."""
-        return np.zeros(len(columns))
+    def doubt_first_row(self, what: str) -> None:
+        """Ask whether it is data, if an option can say so."""
 
     def place(self, row: int) -> str:
         return f"row {row + 1}"
 
-    def note_row(self, row: int, text: str) -> None:
-        self.notes.append(f"{self.label}, {self.place(row)}: {text}")
-
-    def cell_error(self, row: int, column: int, *problem: str) -> ValueError:
-        where = f"{self.label}, {self.place(row)}, column {quoted(self.names[column])}: "
-        return ValueError(Message(where, *problem))
+    def cell(self, row: int, column: int) -> str:
+        return f"{self.label}, {self.place(row)}, column {quoted(self.names[column])}"
 
 
 def block_bytes(width: int) -> int:

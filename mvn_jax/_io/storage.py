@@ -10,7 +10,7 @@ import numpy as np
 
 from mvn_jax._io.atomic import atomic_write
 from mvn_jax._io.notation import NUMBERS
-from mvn_jax._io.source import Source, unique_names
+from mvn_jax._io.source import FileSource, unique_names
 
 FORMAT = "mvn_jax.Summary"
 VERSION = 2
@@ -19,7 +19,7 @@ _ARRAYS = (*_COUNTS, "mean", "root", "epsilon")
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError)
 
 
-class SummarySource(Source):
+class SummarySource(FileSource):
     """It has `labels`, which may be None or other than text, and no rows."""
 
     def look(self) -> None:

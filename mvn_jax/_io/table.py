@@ -4,25 +4,32 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mvn_jax._io.formats import open_source
-from mvn_jax._io.moments import Moments, matrix_moments, refuse_matrix, stored_moments
-from mvn_jax._io.notation import Notation
+from mvn_jax._io.moments import (
+    Moments,
+    matrix_moments,
+    refuse_matrix,
+    stored_moments,
+    take_matrix,
+)
+from mvn_jax._io.notation import DASHES, Notation
 from mvn_jax._io.profile import ColumnProfile
 from mvn_jax._io.progress import progress_bar
 from mvn_jax._io.selection import NOT_SELECTED, choose_columns, locate, with_reasons
-from mvn_jax._io.source import Block, Source, ahead
+from mvn_jax._io.source import CellBlock, FileSource, Reading, RowError, ahead
 from mvn_jax._io.storage import SummarySource
 from mvn_jax._io.text import Message, option, quoted
-from mvn_jax._io.totals import Rows, without_totals
+from mvn_jax._io.totals import with_advice, without_totals
 
 PathLike = str | os.PathLike
 
 
-class Chunk(NamedTuple):
+class FileChunk(NamedTuple):
     values: np.ndarray  # (m, d) float64, with NaN in the gaps
     weights: np.ndarray | None  # (m,) float64
     epsilon: np.ndarray  # (d,) of the type that each column was stored in
@@ -37,33 +44,47 @@ def read(
     weights: str | None = None,
     encoding: str = "utf-8",
     n: int | None = None,
+    skip: int | None = None,
+    header: int | None = None,
+    rows: int | None = None,
+    decimal: str | None = None,
 ) -> "Table":
     """Files as data for `fit` and the others. The rows are read later, and never all at once.
 
     `columns` are used in that order; by default, all numeric ones but `exclude`. `missing` are
     numbers or words that mark a gap, and `weights` names a column of frequencies. With `n`, the
     file is the covariance or correlation matrix of n rows. The path "-" is standard input.
+
+    Each file has `skip` lines to ignore, `header` lines of names and `rows` rows to read, with
+    "." or "," as its `decimal` mark. What is not given is found, or asked for if it is in doubt.
     """
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError:
-        remedy = option("encoding", "'cp1252'", "cp1252")
+        remedy = option(encoding="cp1252")
         problem = f"There is no encoding {quoted(encoding)}. Name one as in "
         raise ValueError(Message(problem, remedy, ".")) from None
+    least = {"skip": (skip, 0), "header": (header, 0), "rows": (rows, 1), "n": (n, 2)}
+    for name, (count, low) in least.items():
+        if count is not None and not (isinstance(count, Real) and count >= low and count % 1 == 0):
+            needs = f" takes a whole number, at least {low}, and not {count!r}."
+            raise ValueError(Message(option(**{name: ...}), needs))
+    if decimal not in (None, ".", ","):
+        raise ValueError(Message(option(decimal=...), f" takes '.' or ',', and not {decimal!r}."))
     codes, weighted = _several(missing), [] if weights is None else [weights]
-    notation = Notation.with_codes(codes)
-    sources = [open_source(os.fspath(path), notation, encoding) for path in _several(paths)]
+    notation = Notation.given([*codes, *DASHES] if n else codes, decimal)
+    reading = Reading(notation, encoding, *(count and int(count) for count in (skip, header, rows)))
+    sources = [open_source(os.fspath(path), reading) for path in _several(paths)]
     if not sources:
         raise ValueError("There is no file to read. Name at least one.")
     stored = any(isinstance(source, SummarySource) for source in sources)
-    if stored and (weighted or codes):
-        unfit = option("weights", "...") if weighted else option("missing")
+    if stored and (weighted or codes or rows):
+        unfit = option(**{"weights" if weighted else "missing" if codes else "rows": ...})
         raise ValueError(Message(unfit, " does not apply to a stored summary, but to its rows."))
-    if n is not None and (stored or weighted or sources[1:] or not (n >= 2 and n % 1 == 0)):
-        needs = " takes a whole number of rows, at least 2, and one matrix, without weights."
-        raise ValueError(Message(option("n", "..."), needs))
+    if n and (stored or weighted or sources[1:]):
+        raise ValueError(Message(option(n=...), " takes one matrix, without weights."))
     chosen = None if columns is None else list(map(str, _several(columns)))
-    return Table(sources, chosen, list(map(str, _several(exclude))), weighted, n)
+    return Table(sources, chosen, list(map(str, _several(exclude))), weighted, int(n or 0))
 
 
 def _several(given: Any) -> list[Any]:
@@ -80,18 +101,19 @@ class Table:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[FileSource],
         columns: list[str] | None,
         exclude: list[str],
         weights: list[str],
-        n: int | None,
+        n: int,
     ) -> None:
         stored = [source for source in sources if isinstance(source, SummarySource)]
         files = [source for source in sources if not isinstance(source, SummarySource)]
-        named: Sequence[Source] = [
+        named: Sequence[FileSource] = [
             *files,
             *(source for source in stored if source.labels),
         ] or stored
+        matrix = take_matrix(named[0], n) if n else None
         used, self.left_out = choose_columns(named, columns, exclude, weights)
         self.columns = tuple(used)
         self._where = {source: locate(used + weights, source, named) for source in named}
@@ -105,11 +127,11 @@ class Table:
         if isinstance(first, SummarySource):
             self.labels = first.labels and tuple(first.labels[j] for j in self._where[first])
         self._files, self._stored = ([], stored) if n else (files, stored)
-        self._matrices = [matrix_moments(first, self._where[first], int(n))] if n else []
+        self._matrices = [matrix_moments(first, matrix, self._where[first], n)] if matrix else []
         for file in self._files:
             refuse_matrix(file)
         self.rows_only = not (stored or n)
-        self.has_means = not n  # a matrix has none, and zeros stand in for them
+        self.has_means = not matrix or "mean" in matrix.extras  # If not, zeros stand in.
         self._weighted = bool(weights)
         self._profile: ColumnProfile | None = None
 
@@ -125,14 +147,17 @@ class Table:
             notes.append(f"Left out: {with_reasons(told)}.")
         return list(dict.fromkeys([*notes, *(self._profile.notes() if self._profile else ())]))
 
-    def pieces(self) -> Iterator[Chunk | Moments]:
+    def pieces(self) -> Iterator[FileChunk | Moments]:
         """One pass: the rows in order, and then the moments, all with these `columns`."""
         # Reading, converting and the caller's work all overlap.
-        yield from ahead(self._chunks(ahead(self._blocks())))
+        try:
+            yield from ahead(self._chunks(ahead(self._blocks())))
+        except RowError as error:
+            raise with_advice(error, self._where[error.source]) from None
         yield from (stored_moments(source, self._where[source]) for source in self._stored)
         yield from self._matrices
 
-    def _blocks(self) -> Iterator[tuple[Source, Block]]:
+    def _blocks(self) -> Iterator[tuple[FileSource, CellBlock]]:
         with progress_bar("Reading", sum(source.size for source in self._files)) as show:
             earlier = 0
             for source in self._files:
@@ -142,16 +167,16 @@ class Table:
                     show(earlier + block.share * source.size)
                 earlier += source.size
 
-    def _chunks(self, blocks: Iterator[tuple[Source, Block]]) -> Iterator[Chunk]:
+    def _chunks(self, blocks: Iterator[tuple[FileSource, CellBlock]]) -> Iterator[FileChunk]:
         profile = None if self._profile else ColumnProfile(self.columns)
         for source, group in groupby(blocks, lambda pair: pair[0]):
             columns = self._where[source]
             epsilon = source.epsilon(columns[: len(self.columns)])
-            for rows in without_totals(source, columns, (block for _, block in group)):
-                values, weights = _checked(source, columns, rows, self._weighted)
+            for start, values, finite in without_totals(source, columns, (b for _, b in group)):
+                values, weights = _checked(source, columns, start, values, finite, self._weighted)
                 if profile:
-                    profile.update(values, weights, new_file=not rows.start, finite=rows.finite)
-                yield Chunk(values, weights, epsilon)
+                    profile.update(values, weights, new_file=not start, finite=finite)
+                yield FileChunk(values, weights, epsilon)
         self._profile = self._profile or profile
 
     def write_filled(self, destination: PathLike, fill: Callable[[np.ndarray], np.ndarray]) -> int:
@@ -167,10 +192,15 @@ class Table:
 
 
 def _checked(
-    source: Source, columns: list[int], rows: Rows, weighted: bool
+    source: FileSource,
+    columns: list[int],
+    start: int,
+    values: np.ndarray,
+    finite: bool,
+    weighted: bool,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The values and their weights, which are the last column if there are any."""
-    start, values, weights = rows.start, rows.values, None
+    weights = None
     if weighted:
         values, weights = values[:, :-1], values[:, -1]
         gaps = np.flatnonzero(np.isnan(weights))
@@ -178,13 +208,13 @@ def _checked(
         for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
             weight = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             problem = f"the weight is {weight}. Weights must be finite and not negative."
-            raise source.cell_error(start + int(row), columns[-1], problem)
-    if not rows.finite and (infinite := np.isinf(values)).any():
+            raise ValueError(f"{source.cell(start + row, columns[-1])}: {problem}")
+    if not finite and (infinite := np.isinf(values)).any():
         if weights is not None:  # A row of weight zero is as good as absent.
             values[infinite] = np.nan
             infinite[weights == 0] = False
         for row, j in np.argwhere(infinite)[:1]:
-            problem = "the value is infinite. Correct it, or use "
-            remedy = option("missing", "['inf', '-inf']", "inf,-inf")
-            raise source.cell_error(start + int(row), columns[j], problem, remedy, ".")
+            where = source.cell(start + row, columns[j])
+            problem = f"{where}: the value is infinite. Correct it, or use "
+            raise ValueError(Message(problem, option(missing=["inf", "-inf"]), "."))
     return values, weights

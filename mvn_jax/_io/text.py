@@ -1,5 +1,6 @@
 """The text of messages: what comes from a file is made safe, and options have two spellings."""
 
+import re
 from typing import Self
 
 
@@ -34,15 +35,18 @@ class Message(str):
         return message
 
 
-def option(name: str, python: str = "[...]", flag: str = "") -> Message:
-    """An option of `read`, with its value in Python and on the command line."""
-    return Message(f"mvn.read(..., {name}={python})", flags=f"--{name}{flag and '='}{flag}")
+def option(**values: object) -> Message:
+    """Options of `read`, in Python and on the command line. `...` stands for any value."""
+    python = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    flags = " ".join(f"--{name}={value}" for name, value in values.items())
+    flags = re.sub(r"=\[?Ellipsis|[][']|(?<=,) ", "", flags)
+    return Message(f"mvn.read(..., {python.replace('Ellipsis', '...')})", flags=flags)
 
 
 def as_flags(message: str | BaseException) -> str:
     """A note of a `Table`, or any error, with the options of `read` named as the command's flags.
 
-    >>> as_flags(ValueError(Message("Use ", option("missing", "[-9]", "-9"), ".")))
+    >>> as_flags(ValueError(Message("Use ", option(missing=[-9]), ".")))
     'Use --missing=-9.'
     """
     text = message.args[0] if isinstance(message, BaseException) and message.args else message

@@ -20,12 +20,12 @@ from mvn_jax._io.arrow import as_utf8, from_numpy
 from mvn_jax._io.delimited import DelimitedSource
 from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX
 from mvn_jax._io.parquet import ParquetSource
-from mvn_jax._io.source import Block, Source
+from mvn_jax._io.source import CellBlock, FileSource
 from mvn_jax._io.text import printable, quoted
 
 
 class FilledBlock(NamedTuple):
-    original: Block  # Every column, as the source stores it.
+    original: CellBlock  # Every column, as the source stores it.
     values: np.ndarray  # The selected columns, filled.
     filled: np.ndarray  # Where `values` is new.
 
@@ -35,7 +35,7 @@ class FilledBlock(NamedTuple):
         return [pa.concat_arrays(column.chunks) for column in self.original.cells.columns]
 
 
-Writer = Callable[[Path, Source, list[int], Iterable[FilledBlock]], None]
+Writer = Callable[[Path, FileSource, list[int], Iterable[FilledBlock]], None]
 
 
 def choose_writer(destination: str | os.PathLike) -> Writer:
@@ -54,7 +54,7 @@ def choose_writer(destination: str | os.PathLike) -> Writer:
 
 def _write_text(
     path: Path,
-    source: Source,
+    source: FileSource,
     selected: list[int],
     blocks: Iterable[FilledBlock],
     suffix: str,
@@ -65,7 +65,7 @@ def _write_text(
     if text and suffix != "tsv" and not re.search(r"\.tsv(\.gz)?$", source.label.lower()):
         separator = "," if text.layout.aligned and suffix == "csv" else text.layout.separator
     newline = "\r\n" if text and text.preamble.endswith("\r\n") else "\n"
-    encoding = text.encoding if text else "utf-8"
+    encoding = text.reading.encoding if text else "utf-8"
     opener: Callable = partial(gzip.open, compresslevel=4) if gzipped else open
     with opener(path, "wt", encoding=encoding, errors="surrogateescape", newline="") as file:
         if text and separator == text.layout.separator:
@@ -81,7 +81,7 @@ def _write_text(
             file.write(_lines(columns, separator, newline))
 
 
-def _as_text(cells: pa.Array, source: Source, column: int) -> pa.Array:
+def _as_text(cells: pa.Array, source: FileSource, column: int) -> pa.Array:
     try:
         return cells.cast(pa.string())
     except pa.ArrowException:
@@ -104,7 +104,7 @@ def _lines(columns: list[pa.Array], separator: str, newline: str) -> str:
 
 
 def _write_parquet(
-    path: Path, source: Source, selected: list[int], blocks: Iterable[FilledBlock]
+    path: Path, source: FileSource, selected: list[int], blocks: Iterable[FilledBlock]
 ) -> None:
     if isinstance(source, ParquetSource):
         schema = source.schema
@@ -137,7 +137,7 @@ def _write_parquet(
 
 
 def _write_npy(
-    path: Path, source: Source, selected: list[int], blocks: Iterable[FilledBlock]
+    path: Path, source: FileSource, selected: list[int], blocks: Iterable[FilledBlock]
 ) -> None:
     everything, rows = range(len(source.names)), 0
     for j in set(everything) - set(selected):
@@ -155,7 +155,7 @@ def _write_npy(
         np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, len(everything))})
 
 
-def _unfit(source: Source, column: int, format_name: str) -> ValueError:
+def _unfit(source: FileSource, column: int, format_name: str) -> ValueError:
     return ValueError(
         f"{source.label}, column {quoted(source.names[column])}: {format_name} cannot hold"
         f" {source.kinds[column]}. Write a .parquet file, which keeps every column."

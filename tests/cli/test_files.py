@@ -1,4 +1,7 @@
+import io
 import json
+import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import mvn_jax as mvn
 from mvn_jax._cli import main
+from tests.support import python
 
 ROWS = np.array([[120, 10.25], [250, 20.5], [310, 11.75], [90, 40], [205, 7.5]])
 LINES = "".join(f"é,{x:g},{y:.2f}\n" for x, y in ROWS)
@@ -62,6 +66,32 @@ def test_the_command_names_flags_and_python_names_options(run):
     assert mvn.fit(mvn.read("in.csv", missing=["n.d."])).missing_cells == 1
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Title\n\nday,100.5,20.25\n"
+        + "".join(f"2024-01-0{i + 1},{x},{y}\n" for i, (x, y) in enumerate(ROWS)),
+        CLEAN + "Total,975,90.00\nSource: a survey\n",
+    ],
+)
+def test_the_first_flags_that_an_error_names_give_the_clean_result(run, content):
+    status, _, err = run("fit", content)
+    flags = re.search(r"(--\w+=\d+ ?)+", err)[0].split()
+    assert (status, run("fit", content, "--json", *flags)[1]["n"]) == (2, 5)
+
+
+def test_the_decimal_mark_as_a_flag(run):
+    content = "a;b\n985;1\n1.012;3\n1.003;2\n960;7\n"
+    assert "--decimal=," in run("fit", content)[2]
+    assert_allclose(run("fit", content, "--decimal=,", "--json")[1]["mean"], [990, 3.25])
+
+
+def test_a_name_that_the_output_cannot_encode(run, monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert run("fit", CLEAN.replace("y", "\u03b413C"))[0] == 0
+    assert b"co\xfbt" in output.buffer.getvalue() and rb"\u03b413C" in output.buffer.getvalue()
+
+
 def test_a_bare_path_logs_what_the_command_says(run, caplog):
     _, _, err = run("summarize", CLEAN + "Total,975,90.00\n", "-o", "out.npz")
     assert mvn.summarize("in.csv").n == 5
@@ -90,3 +120,16 @@ def test_impute_keeps_totals_and_bytes(run):
         True,
     ]
     assert after[6].startswith(before[6])
+
+
+def test_a_cached_program_without_its_stamp_is_removed(tmp_path):
+    """After a failed write, JAX would store nothing more."""
+    script = "from mvn_jax._cli.settings import *; configure_jax(); import os;"
+    script += "print(os.environ['JAX_COMPILATION_CACHE_DIR'])"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    folder = Path(python("-c", script, env=environment).strip())
+    for name in ("whole-cache", "whole-atime", "unfinished-cache"):
+        (folder / name).touch()
+    python("-c", script, env=environment)
+    assert sorted(os.listdir(folder)) == ["whole-atime", "whole-cache"]

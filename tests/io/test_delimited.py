@@ -1,8 +1,10 @@
+import bz2
 import csv
 import gzip
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy import nan
 from numpy.testing import assert_allclose, assert_array_equal
@@ -35,6 +37,13 @@ SAVED_AS = {
     "title with commas": "Results, by name, of 2024\n" + SEMICOLONS,
     "title as a spreadsheet pads it": "Results,,\nRows,3,\n,,\n" + CLEAN,
     "comments": "# exported today\n# by me\n" + SEMICOLONS,
+    "comments of three words": "# first run\n# x y\n1.5 -2\n# again\n3 4.25\nnan 6\n# the end\n",
+    "names in a comment": "# a,b\n#\n# x,y\n#----\n1.5,-2\n3,4.25\n,6\n",
+    "comments above names": "# it's a, b, c\n# 1 2 3\n" + CLEAN,
+    "labels that begin with #": CLEAN.replace("name", "#")
+    .replace("ann", "# 1")
+    .replace("bob", "#b"),
+    "names in single quotes": "'x'\t'y'\n1.5\t-2\n3\t4.25\n\t6\n",
     "separator line": "sep=;\n" + SEMICOLONS,
     "group names": ",size,\n" + CLEAN,
     "Markdown fence": f"```csv\n{CLEAN}```\n",
@@ -59,6 +68,9 @@ SAVED_AS = {
     "Windows-1252 text": CLEAN.replace("ann", "zoë").encode("cp1252"),
     "a long cell": CLEAN.replace("ann", '"' + "word, word\n" * 20_000 + '"'),
     "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in two members": gzip.compress(CLEAN[:20].encode()) + gzip.compress(CLEAN[20:].encode()),
+    **{codec: pa.compress(CLEAN.encode(), codec, asbytes=True) for codec in ("zstd", "lz4")},
+    "bz2": bz2.compress(CLEAN.encode()),
 }
 
 
@@ -124,6 +136,19 @@ def test_what_is_left_out_or_skipped_is_reported(tmp_path):
     assert "line 2" in table.notes[0] and "decimal" in table.notes[1]
 
 
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_gap_between_single_spaces_in_every_row(tmp_path, index, header):
+    rows = np.random.default_rng(0).normal([10, 20, 30], 2, (60, 3)).round(2)
+    rows[np.arange(60), np.arange(60) % 3] = nan
+    text = pd.DataFrame(rows, columns=list("abc")).to_csv(sep=" ", index=index, header=header)
+    assert_array_equal(read(save(tmp_path, text))[1][:, -3:], rows)
+
+
+def test_aligned_rows_with_as_many_blanks_have_no_gaps(tmp_path):
+    assert read(save(tmp_path, " 1.5 -2.5\n-3.5  4.5\n"))[1].tolist() == [[1.5, -2.5], [-3.5, 4.5]]
+
+
 def test_gaps_and_codes(tmp_path):
     gaps = ["", " ", "NA", " na ", "NaN", "Null", "n/a", "#N/A", "-999", "-999,0", "Refused", "?"]
     path = save(tmp_path, "x;y\n1,5;1\n" + "".join(f"{gap};1\n" for gap in gaps))
@@ -136,7 +161,7 @@ def test_gaps_and_codes(tmp_path):
     [
         ("a,b\noops,2\n1,2\n3,4\n", r"row 1 \(line 2\), column 'a': 'oops' is not a number"),
         ("y\noops\n1\n2\n", r"row 1 \(line 2\), column 'y'"),
-        ("1,oops,3\n1,2,3\n4,5,6\n", r"row 1 \(line 1\), column 'column 2'"),
+        ("1,oops,3\n1,2,3\n4,5,6\n", "'1,oops,3' on line 1, .*header=1.*header=0"),
         ("a,b\n1,?\n2,?\n3,?\n4,5\n", r"column 'b'.*missing="),
         ("Title\na,b\n1,2\n\n \n3,1_0\n", r"row 2 \(line 6\), column 'b'"),
         ("a,b\nn.d.,n.d.\n1,2\n3,4\n", "'n.d.' is not a number"),
@@ -166,6 +191,9 @@ def test_gaps_and_codes(tmp_path):
         (b"PK\x03\x04rest", "Save it as CSV"),
         (b"\xd0\xcf\x11\xe0rest", "Save it as CSV"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (bz2.compress(CLEAN.encode())[:-12], "cut short"),
+        (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-5], "cut short"),
+        (pa.compress(CLEAN.encode(), "lz4", asbytes=True)[:-5], "cut short"),
     ],
 )
 def test_errors_name_file_cause_and_place(tmp_path, content, message):

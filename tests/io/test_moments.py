@@ -30,6 +30,7 @@ SAVED_AS = {
     "upper triangle": LOWER.T.to_csv(),
     "printed triangle": LOWER.to_string(na_rep=""),
     "triangle": "4\n1.2 1\n-.5 .3 9\n",
+    "triangle with trailing blanks": "4  \n1.2  1  \n-.5  .3  9\n",
     "labelled triangle": "Covariances\n,a,b,c\na,4\nb,1.2,1\nc,-.5,.3,9\n",
     "triangle under names": "a\tb\tc\n4\n1.2\t1\n-.5\t.3\t9\n",
     "npy with rounding": npy(MATRIX + 1e-15 * np.tri(3)),
@@ -53,6 +54,40 @@ def test_a_matrix_is_refused_without_n_and_read_with_it(tmp_path, content):
     assert (moments.n, moments.rows, moments.mean.tolist()) == (10, 10, [0, 0, 0])
     assert_allclose(covariance(table), 0.9 * MATRIX, 1e-13)
     assert not table.rows_only and table.profile is None
+
+
+CORRELATIONS = np.array([[1, 0.42, 0.21], [0.42, 1, 0.37], [0.21, 0.37, 1]])
+WITH_MOMENTS = {
+    "SAS": "_TYPE_,_NAME_,a,b,c\nMEAN,,10,20,30\nSTD,,2,3,4\nN,,120,120,120\n"
+    "CORR,a,1,.42,.21\nCORR,b,.42,1,.37\nCORR,c,.21,.37,1\n",
+    "rows below": ",a,b,c\na,1,,\nb,.42,1,\nc,.21,.37,1\nM,10,20,30\nSD,2,3,4\n",
+    "ragged": "a b c\na 1\nb .42 1\nc .21 .37 1\nMean 10 20 30\nS.D. 2 3 4\n",
+    "journal": "Variable,M,SD,1,2,3\n1. a,10,2,,,\n2. b,20,3,.42,,\n3. c,30,4,.21,.37,\n",
+}
+ALONE = {
+    "blank diagonal": ",a,b,c\na,,,\nb,.42,,\nc,.21,.37,\n",
+    "blank diagonal, upper": ",a,b,c\na,,.42,.21\nb,,,.37\nc,,,\n",
+    "blank diagonal, whole": "a,b,c\n,.42,.21\n.42,,.37\n.21,.37,\n",
+    "unnamed rows below": "1 .42 .21\n.42 1 .37\n.21 .37 1\n10 20 30\n2 3 4\n",
+    "a variable called N": ",N,P,K\nN,1,,\nP,.42,1,\nK,.21,.37,1\n",
+}
+
+
+@pytest.mark.parametrize("name", WITH_MOMENTS | ALONE)
+def test_correlations_as_they_are_published(tmp_path, name):
+    path = save(tmp_path, (WITH_MOMENTS | ALONE)[name])
+    with pytest.raises(ValueError, match="is a correlation matrix of 3 variables"):
+        mvn.read(path)
+    table = mvn.read(path, n=10)
+    mean, sd = ([10, 20, 30], [2, 3, 4]) if name in WITH_MOMENTS else ([0, 0, 0], [1, 1, 1])
+    assert_allclose(covariance(table), 0.9 * CORRELATIONS * np.outer(sd, sd), 1e-13)
+    assert_array_equal(next(table.pieces()).mean, mean)
+    assert table.has_means == (name in WITH_MOMENTS)
+
+
+def test_dashes_on_the_diagonal(tmp_path):
+    path = save(tmp_path, ",a,b,c\na,\u2014,,\nb,.42,\u2014,\nc,.21,.37,\u2014\n")
+    assert_allclose(covariance(mvn.read(path, n=10)), 0.9 * CORRELATIONS, 1e-13)
 
 
 def test_columns_of_a_matrix_choose_its_rows_too(tmp_path):
@@ -92,6 +127,9 @@ def test_other_small_tables_are_rows(tmp_path, content):
     ("content", "options", "message"),
     [
         ("x,y\n1,2\n3,4\n", {"n": 9}, "do not make one"),
+        (",a,b\nb,.72,\nc,.55,.75\n", {"n": 9}, "do not make one"),
+        (",a,b\na,,\nb,.72,\nc,.55,.75\n", {"n": 9}, "do not make one"),
+        (",a,b,c\nb,.72,,\nc,.55,.75,\n", {"n": 9}, "do not make one"),
         ("x,y\n1,2\n2,1\n", {"n": 9}, "not positive semidefinite"),
         ("x,y\n2,1\n1,2\n", {"n": 1}, "at least 2"),
         ("x,y\n2,1\n1,2\n", {"n": 2.5}, "whole number"),

@@ -275,6 +275,25 @@ def test_a_folder_of_parquet_parts(tmp_path):
         read(save(folder, ABC, "a.csv").parent)
 
 
+def test_linked_folders_and_delta_tables(tmp_path):
+    for name, value in [("set/2025", 2), ("archive/2024", 1)]:
+        (tmp_path / name).mkdir(parents=True)
+        pq.write_table(pa.table({"x": [value]}), tmp_path / name / "0.parquet")
+    (tmp_path / "set/2024").symlink_to(tmp_path / "archive/2024")
+    assert read(tmp_path / "set")[1].tolist() == [[1], [2]]
+    (tmp_path / "set/2025/_delta_log").mkdir()
+    for folder in ("set", "set/2025"):
+        with pytest.raises(ValueError, match="Delta table"):
+            read(tmp_path / folder)
+
+
+def test_decimals_are_rounded_as_their_text_is(tmp_path):
+    cells = ["-999.9", "0.3", "12.7"]
+    column = pa.array(map(Decimal, cells), pa.decimal128(5, 1))
+    pq.write_table(pa.table({"x": column}), path := tmp_path / "data.parquet")
+    assert_array_equal(read(path, missing=-999.9)[1][:, 0], [nan, 0.3, 12.7])
+
+
 def test_notes_and_profile_are_whole_after_one_pass(tmp_path):
     rows = "".join(f"r,{i},{x}\n" for i, x in enumerate([1, 3, 2, -999, -999], 1))
     table = mvn.read(save(tmp_path, f"t,id,x\n{rows}sum,15,-1992\n"))

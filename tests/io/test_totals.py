@@ -29,33 +29,36 @@ def test_totals_are_left_out_and_that_is_said(tmp_path, monkeypatch, content, ch
 
 
 @pytest.mark.parametrize(
-    ("content", "noted"),
+    "content",
     [
-        (ROWS + "d,681,62.50\n", True),
-        (ROWS + "d,680,62.60\n", True),
-        (ROWS + "d,680,20.00\n", False),
-        (ROWS + "d,680,62.50\ne,1,2\n", False),
-        ("x,y\n1,2\n,\n3,4\n4,6\n", False),
-        ("x,y\n1,0\n3,0\n2,0\n6,0\n", True),
-        ("x,y,z\n1,0,1\n0,1,1\n1,1,0\n2,2,\n", True),
-        ("x,y\n0.3,0.4\n0.4,0.7\n0.35,0.85\n1.00,2.00\n", True),
-        ("x,y\n" + "".join(f"{2**i},{3 * 2**i}\n" for i in range(20)), True),
+        "a,b\n0,0\n0,1\n1,0\n1,1\n",
+        ROWS + "d,680,20.00\n",
+        "x,y\n1,2\n,\n3,4\n4,6\n",
+        "x,y\n1,0\n3,0\n2,0\n6,0\n",
+        "x,y,z\n1,0,1\n0,1,1\n1,1,0\n2,2,\n",
+        "x,y\n" + "".join(f"{2**i},{3 * 2**i}\n" for i in range(20)),
     ],
 )
-def test_other_last_rows_are_data(tmp_path, content, noted):
-    table, values = read(save(tmp_path, content))
-    assert len(values) == content.count("\n") - 1
-    assert any("near the sums" in note for note in table.notes) == noted
+def test_other_last_rows_are_data(tmp_path, content):
+    assert len(read(save(tmp_path, content))[1]) == content.count("\n") - 1
+
+
+@pytest.mark.parametrize("end", ["d,681,62.50\n", "d,680,62.60\n", "d,680,62.50\ne,1,2\n"])
+def test_a_row_near_the_sums_is_a_question(tmp_path, end):
+    with pytest.raises(ValueError, match=r"row 4 \(line 5\): 'd 68.* may be data.*rows=3"):
+        read(save(tmp_path, ROWS + end))
 
 
 def test_only_the_columns_in_use_count(tmp_path):
-    path = save(tmp_path, "x,y,mean,w\n120,10,4,1\n250,20,5,2\n310,31,6,1\n680,61,5,4\n")
-    assert len(read(path)[1]) == 4
-    assert len(read(path, exclude="mean", weights="w")[1]) == 3
+    path = save(tmp_path, "x,y,ratio,w\n120,10,4,1\n250,20,5,2\n310,31,6,1\n680,61,5,4\n")
+    assert len(read(path, columns="ratio")[1]) == 4
+    assert len(read(path, exclude="ratio", weights="w")[1]) == 3
 
 
 def test_binary_totals_are_exact(tmp_path):
     rows = np.random.default_rng(0).uniform(100, 200, (9, 2))
-    for error, count in [(0, 9), (0.01, 10)]:
-        np.save(tmp_path / "data.npy", [*rows, rows.sum(axis=0) + error])
-        assert len(read(tmp_path / "data.npy")[1]) == count
+    np.save(path := tmp_path / "data.npy", [*rows, rows.sum(axis=0)])
+    assert len(read(path)[1]) == 9
+    np.save(path, [*rows, rows.sum(axis=0) + 0.01])
+    with pytest.raises(ValueError, match="rows=9"):
+        read(path)
