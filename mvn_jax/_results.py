@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -10,11 +10,14 @@ from jaxtyping import Float
 from mvn_jax._arrays.labels import Index
 from mvn_jax._display import tables
 from mvn_jax._gaussian import Gaussian
-from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import is_single, namespace, plain_rules, remembered
 from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
+from mvn_jax._runtime.values import Value
 from mvn_jax._solve.loop import History
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure
+
+Formed = TypeVar("Formed")
 
 
 class Comparison(NamedTuple):
@@ -52,22 +55,18 @@ class Maximum(NamedTuple):
         return self.gaussian.cov
 
 
-def _on_demand(method: Callable[["Fit"], Any]) -> Any:
-    """A property that is kept once formed, unless it is traced."""
+def _on_demand(method: Callable[["Fit"], Formed]) -> Formed:
+    """A read-only property that is formed once. To a type checker it is the attribute itself."""
 
     @functools.wraps(method)
-    def get(fit: "Fit") -> Any:
-        kept = vars(fit).setdefault("_kept", {})
-        value = kept[method.__name__] if method.__name__ in kept else plain_rules(method)(fit)
-        if not is_traced(value):
-            kept[method.__name__] = value
-        return value
+    def get(fit: "Fit") -> Formed:
+        return remembered(fit, method.__name__, lambda: plain_rules(method)(fit))
 
-    return property(get)
+    return cast(Formed, property(get))
 
 
 @pytree
-class Fit:
+class Fit(Value):
     """The estimates, and how the search for them ended. A pytree; `print` gives a table.
 
     The estimates are `mean`, `cov`, `sd`, `corr` and `scale_tril`; the distribution `gaussian`;
@@ -177,7 +176,7 @@ class Fit:
         return tuple(names[place] for place in places)
 
     def check_single(self, what: str) -> None:
-        if is_traced(self) or np.ndim(self.status):
+        if not is_single(self, self.status):
             raise TypeError(
                 f"{what} is for single, eager fits. Under jit and vmap, the statistic is twice the "
                 "difference of the log_likelihood of two fits"
@@ -188,7 +187,7 @@ class Fit:
         return tables.fit_text(self, by_column or {})
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.status):
+        if not is_single(self, self.status):
             return f"Fit(model={self.model!r}, params={self.params!r}, status={self.status!r}, ...)"
         return self.text()
 
@@ -214,7 +213,7 @@ class Check(NamedTuple):
 
 
 @pytree
-class Report:
+class Report(Value):
     """The evidence on whether a point is a maximum. A pytree; `print` gives a table.
 
     `verdict` is a `Verdict`, or under `jit` and `vmap` an array of their codes. `gradient_norm` is
@@ -249,6 +248,6 @@ class Report:
         return tables.checks_text(self) if checks else tables.report_text(self)
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.gradient_norm):
+        if not is_single(self, self.gradient_norm):
             return f"Report(verdict={self.verdict!r}, gradient_norm={self.gradient_norm!r}, ...)"
         return self.text()

@@ -6,7 +6,7 @@ import numpy as np
 
 import mvn_jax as mvn
 from mvn_jax._arrays import labels
-from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._arrays.numbers import FLOAT64_EPSILON, as_numbers
 from mvn_jax._data.chunks import Chunk
 from mvn_jax._kernels.linalg import invert_lower, times_transpose
 from mvn_jax._runtime.extras import require
@@ -48,19 +48,27 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         self.starts = starts
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """If it fails, the estimator is left unfitted."""
+        try:
+            result = self._fitted(X)
+        except BaseException:  # validation has noted the new names already
+            for name in ("result_", "n_iter_", "location_", "n_features_in_", "feature_names_in_"):
+                vars(self).pop(name, None)
+            raise
+        self.result_, self.n_iter_, self.location_ = result, result.steps, result.mean
+        return self
+
+    def _fitted(self, X: Any) -> mvn.Fit:
         rows = self._rows(X, reset=True, ensure_min_samples=2)
         # What validation drops: the names, and the precision that each column was stored in.
         names = getattr(self, "feature_names_in_", None)
-        epsilon = (
-            as_numbers(X, "X").epsilon if hasattr(X, "dtypes") or isinstance(X, np.ndarray) else 0
-        )
-        epsilon = np.maximum(np.full(rows.shape[1], np.finfo(float).eps), epsilon)
+        epsilon = np.full(rows.shape[1], FLOAT64_EPSILON)
+        if hasattr(X, "dtypes") or isinstance(X, np.ndarray):
+            epsilon = np.maximum(epsilon, as_numbers(X, "X").epsilon)
         chunk = Chunk(rows, None, epsilon, None if names is None else tuple(names))
         model = self.model or mvn.models.unstructured()
         model = model.centred() if self.assume_centered else model
-        result = mvn.fit(chunk, model, tol=self.tol, max_steps=self.max_steps, starts=self.starts)
-        self.result_, self.n_iter_, self.location_ = result, result.steps, result.mean
-        return self
+        return mvn.fit(chunk, model, tol=self.tol, max_steps=self.max_steps, starts=self.starts)
 
     @property
     def covariance_(self) -> np.ndarray:

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.covariance import EmpiricalCovariance
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
 
 import mvn_jax as mvn
@@ -51,3 +52,13 @@ def test_scores_only_the_observed_entries():
     )
     assert_close(estimator.score_samples(rows), densities, 1e-12)
     assert_close(estimator.mahalanobis(rows), 2 * (peaks - densities), 1e-12)
+
+
+def test_a_failed_fit_leaves_the_estimator_unfitted():
+    collinear = pd.DataFrame({"x": ROWS[:, 0], "y": 2 * ROWS[:, 0]})
+    for estimator in (GaussianMLE(), GaussianMLE().fit(pd.DataFrame(ROWS, columns=list("abc")))):
+        with pytest.raises(mvn.NoMaximumError):
+            estimator.fit(collinear)
+        with pytest.raises(NotFittedError):
+            estimator.score(collinear)
+        assert vars(estimator) == vars(GaussianMLE())

@@ -38,6 +38,27 @@ def test_round_trip(tmp_path, columns):
     assert_close((loaded.mean, loaded.root), (summary.mean, summary.root), 0)
 
 
+DAYS = pd.date_range("2020", periods=2)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        DAYS,
+        DAYS.to_period(),
+        pd.interval_range(0, 2),
+        pd.MultiIndex.from_product([["price"], DAYS]),
+        pd.Index([np.int64(7), np.int64(3)], dtype=object),
+    ],
+)
+def test_a_stored_summary_matches_the_frame_that_it_came_from(tmp_path, columns):
+    frame = pd.DataFrame(sample(50, 2), columns=columns)
+    mvn.summarize(frame).save(tmp_path / "part")
+    merged = mvn.Summary.load(tmp_path / "part").merge(mvn.summarize(frame.iloc[:, ::-1]))
+    assert merged.n == 100
+    assert_close(merged.cov, frame.cov(ddof=0).to_numpy(), 1e-13)
+
+
 def test_every_truncation_and_flipped_byte_is_an_error_or_harmless(tmp_path):
     content, path, wanted = (
         VERSION_1.read_bytes(),

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mvn_jax._arrays.numbers import is_foreign
 from mvn_jax._runtime.types import Array
 
 
 def is_plain(value: Any) -> bool:
     """Whether it is None, or an array of real numbers that carries neither labels nor a mask."""
     if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf" or value.dtype == jnp.bfloat16
+        is_real = value.dtype.kind in "biuf" or value.dtype == jnp.bfloat16
+        return is_real and not is_foreign(value.dtype)
     return value is None or isinstance(value, jax.Array)
 
 
@@ -22,7 +24,8 @@ def are_safe(*values: Any) -> bool:
     for value in values:
         if type(value) is np.ndarray:
             is_float = value.dtype.kind == "f" or value.dtype == jnp.bfloat16
-            if not is_float or (value.itemsize > 4 and not jax.enable_x64.value):
+            most_bytes = 8 if jax.enable_x64.value else 4
+            if not is_float or not value.dtype.isnative or value.itemsize > most_bytes:
                 return False
         elif value is not None and not isinstance(value, jax.Array):
             return False
@@ -56,7 +59,7 @@ def centring(rows: Array, mean: Array, dtype: Any) -> tuple[Array, Array, Array 
             residuals = np.empty(rows.shape, dtype)
             np.subtract(rows, np.asarray(mean), out=residuals, dtype=np.float64)
             return residuals, np.zeros(rows.shape[-1], dtype), None
-        (rows, rows_rest), (mean, mean_rest) = _split(rows, dtype), _split(mean, dtype)
+        (rows, rows_rest), (mean, mean_rest) = split(rows, dtype), split(mean, dtype)
         if rows_rest is None:
             return rows, mean, mean_rest
         return rows, mean, -rows_rest if mean_rest is None else mean_rest - rows_rest
@@ -76,7 +79,8 @@ def _is_finer(values: Array, dtype: Any) -> bool:
     return not np.can_cast(values.dtype, dtype)
 
 
-def _split(values: Array, dtype: Any) -> tuple[Array, Array | None]:
+def split(values: Array, dtype: Any) -> tuple[Array, Array | None]:
+    """The values as `dtype` holds them, and what is left over, if anything is."""
     if not _is_finer(values, dtype):
         return values, None
     coarse = values.astype(dtype)

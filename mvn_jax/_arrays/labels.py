@@ -7,6 +7,7 @@ import numpy as np
 
 from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
 from mvn_jax._arrays.wording import listing
+from mvn_jax._io.names import plain_names
 from mvn_jax._runtime.types import Array, Names
 
 
@@ -19,6 +20,8 @@ class Index:
 
 def column_order(names: Names, count: int, wanted: Names, wanted_count: int) -> list[int] | None:
     """Where each wanted column is among `names`; None if they go by position."""
+    if names is not None and wanted is not None and names != wanted:
+        names, wanted = plain_names(names), plain_names(wanted)
     if names is None or wanted is None or names == wanted or only_numbered(names, wanted):
         if count != wanted_count:
             raise ValueError(f"expected {wanted_count} columns, found {count}")

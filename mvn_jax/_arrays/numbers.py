@@ -1,6 +1,8 @@
 """Any array, nested list, series or frame as real numbers, with what else it carried."""
 
-from typing import Any, NamedTuple
+from decimal import Decimal
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,13 @@ from mvn_jax._arrays.wording import column_list
 from mvn_jax._runtime.modes import is_traced
 from mvn_jax._runtime.types import Array, Names
 
+if TYPE_CHECKING:
+    import narwhals as nw
+
 FLOAT64_EPSILON = float(np.finfo(np.float64).eps)
+_COLLECTING_METHODS = ("collect", "to_table", "to_arrow_table")  # polars, Arrow and DuckDB
+
+RowIndex = Any  # a pandas index; pandas is optional
 
 
 class Numbers(NamedTuple):
@@ -38,6 +46,7 @@ def as_numbers(data: Any, name: str) -> Numbers:
         if any(hasattr(kind, "iloc") for kind in kinds):
             return _from_frame(as_frame(_rows_as_frame(data)))
         data = _from_list(data, name, kinds)
+    _refuse_lazy_table(data, name)
     if not np.ma.isMaskedArray(data):
         return _from_array(data if isinstance(data, jax.Array) else np.asarray(data), name)
     observed = ~np.ma.getmaskarray(data)
@@ -65,6 +74,11 @@ def as_frame(data: Any) -> Any:
 def epsilon_of(dtype: Any) -> float:
     coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
     return float(jnp.finfo(dtype).eps) if coarse else FLOAT64_EPSILON
+
+
+def is_foreign(dtype: np.dtype) -> bool:
+    """Whether JAX lacks this type of number: it has the other byte order, or is a long double."""
+    return dtype.kind in "iuf" and (not dtype.isnative or dtype.itemsize > 8)
 
 
 def _from_list(data: Any, name: str, kinds: set[type]) -> Any:
@@ -95,6 +109,9 @@ def _from_array(values: Array, name: str) -> Numbers:
     dtype = values.dtype
     if dtype.kind == "c":
         raise ValueError(f"{name} must be real, not complex")
+    if not isinstance(values, jax.Array) and is_foreign(dtype):
+        native = np.float64 if dtype.itemsize > 8 else dtype.newbyteorder("=")
+        return _from_array(values.astype(native), name)
     if dtype.kind in "biuf" or isinstance(values, jax.Array):
         return Numbers(values, epsilon=epsilon_of(dtype))
     if dtype.kind not in "OUS" and dtype.name != "bfloat16":
@@ -105,39 +122,66 @@ def _from_array(values: Array, name: str) -> Numbers:
         raise ValueError(f"{name} must be numbers: {error}") from None
 
 
-def _from_frame(frame: Any) -> Numbers:
+def _refuse_lazy_table(data: object, name: str) -> None:
+    if any(hasattr(type(data), method) for method in _COLLECTING_METHODS):
+        raise ValueError(
+            f"{name} must be in memory, but a {type(data).__name__} is lazy. Collect it first, or "
+            "give fit its files or an iterator of its batches"
+        )
+
+
+def _from_frame(frame: "nw.DataFrame") -> Numbers:
     import narwhals as nw
 
     index, columns, kinds = nw.maybe_get_index(frame), tuple(frame.columns), frame.schema.dtypes()
-    if index is not None and nw.Object in kinds:
-        frame = nw.from_native(frame.to_native().convert_dtypes())  # it may hold numbers and None
-        kinds = frame.schema.dtypes()
-    others = [
-        j
-        for j, kind in enumerate(kinds)
-        if not (kind.is_numeric() or kind == nw.Boolean)
-        and not frame.get_column(columns[j]).is_null().all()
-    ]
-    if others:
+    if not columns:
+        return Numbers(np.empty((len(frame), 0)), index, columns, np.empty(0))
+    if len(set(kinds)) == 1 and (
+        kinds[0].is_float() or kinds[0].is_integer() or kinds[0] == nw.Boolean
+    ):
+        values = frame.to_numpy()  # often without a copy
+        if values.dtype.kind in "biuf":
+            epsilon = np.full(len(columns), _stored_epsilon(kinds[0]))
+            return _from_array(values, "the frame")._replace(
+                index=index, columns=columns, epsilon=epsilon
+            )
+
+    parts = [_from_column(frame.get_column(name)) for name in columns]
+    if others := [place for place, part in enumerate(parts) if part is None]:
         raise ValueError(
             f"the frame has values that are not real numbers ({kinds[others[0]]}) in "
             f"{column_list(columns, others)}; select the numeric columns"
         )
-    coarse = {"Float32": 2.0**-23, "Float16": 2.0**-10}
-    epsilon = np.array([coarse.get(type(kind).__name__, FLOAT64_EPSILON) for kind in kinds])
-    values = frame.to_numpy() if columns else np.empty((len(frame), 0))
-    if values.dtype.kind not in "biuf" or (values.dtype != float and len(set(kinds)) > 1):
-        # Nulls, decimals, or types whose common one might round some of them.
-        parts = [_as_float64(frame.get_column(name)) for name in columns]
-        values = np.stack(parts).T
-        if set(kinds) == {nw.Boolean} and not np.isnan(values).any():
-            values = values.astype(bool)
-    return Numbers(values, index, columns, epsilon)
+    numbers = [part for part in parts if part is not None]
+    is_boolean = all(part.values.dtype == bool for part in numbers)
+    values = np.stack([part.values for part in numbers], dtype=bool if is_boolean else np.float64)
+    return Numbers(values.T, index, columns, np.array([part.epsilon for part in numbers]))
 
 
-def _as_float64(series: Any) -> np.ndarray:
+def _from_column(series: "nw.Series") -> Numbers | None:
+    """None unless it holds real numbers. NumPy converts them, as it rounds correctly."""
     import narwhals as nw
 
-    if series.is_null().all():
-        return np.full(len(series), np.nan)
-    return np.asarray(series.cast(nw.Float64).to_numpy(), np.float64)
+    kind = series.dtype
+    if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.Unknown)):
+        return Numbers(np.full(len(series), np.nan)) if series.is_null().all() else None
+    is_null = np.asarray(series.is_null().to_numpy(), bool)
+    values = np.asarray((series.drop_nulls() if is_null.any() else series).to_numpy())
+    if values.dtype == object:
+        types = set(map(type, values))
+        if not all(issubclass(each, Real | Decimal | np.bool_) for each in types):
+            return None
+        values = values.astype(bool if types <= {bool, np.bool_} else np.float64)
+    if values.dtype.kind not in "biuf":
+        return None
+    epsilon = max(_stored_epsilon(kind), epsilon_of(values.dtype.newbyteorder("=")))
+    if not is_null.any():
+        return Numbers(values, epsilon=epsilon)
+    with_gaps = np.full(len(series), np.nan)
+    with_gaps[~is_null] = values
+    return Numbers(with_gaps, epsilon=epsilon)
+
+
+def _stored_epsilon(kind: "nw.dtypes.DType") -> float:
+    """By name, as older releases of narwhals have no Float16."""
+    return {"Float32": 2.0**-23, "Float16": 2.0**-10}.get(type(kind).__name__, FLOAT64_EPSILON)

@@ -1,16 +1,20 @@
 """A summary, host rows or device rows as the centred `Data` of the likelihood."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from mvn_jax._data.chunks import Chunk
+from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.likelihood import Data, Moments, Rows
 from mvn_jax._data.marginals import cross
 from mvn_jax._kernels import gaps
-from mvn_jax._kernels.sums import count_by_row
+from mvn_jax._kernels.sums import Residuals, count_by_row
 from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
 from mvn_jax._runtime.modes import cast, constant, namespace
 from mvn_jax._runtime.placement import aligned_zeros
@@ -26,7 +30,7 @@ class Centred(NamedTuple):
     anchor: Vector  # exact in the dtype of the data
 
 
-def from_summary(summary: Summary, leading: int, dtype: Any) -> Centred:
+def from_summary(summary: Summary, leading: int, dtype: DTypeLike) -> Centred:
     xp = namespace(summary.mean, summary.root)
     anchor = constant(summary.mean[leading:]).astype(dtype)
     joint = xp.concatenate([(summary.mean - xp.pad(anchor, (leading, 0)))[None], summary.root.T])
@@ -36,55 +40,87 @@ def from_summary(summary: Summary, leading: int, dtype: Any) -> Centred:
     return Centred(Moments(n[()], joint[:, leading:].astype(dtype), weights, None, design), anchor)
 
 
-def from_host(
-    chunk: Chunk,
-    leading: int,
-    dtype: Any,
-    padded: bool,
-    in_place: bool,
-    weights: Array | None = None,
+def from_shifted_summary(
+    summary: Summary, origin: Vector, leading: int, dtype: DTypeLike
 ) -> Centred:
-    """Sorted by their gaps and without empty rows. `weights`, if given, are traced."""
-    d = chunk.values.shape[1] - leading
-    observed = ~np.isnan(chunk.values[:, leading:])
+    """From the summary of the rows less `origin`, whose mean has more digits than theirs."""
+    is_covariate = np.arange(len(origin)) < leading  # these are not centred
+    summary = dataclasses.replace(summary, mean=summary.mean + is_covariate * origin)
+    data, anchor = from_summary(summary, leading, dtype)
+    total = anchor + origin[leading:]
+    # The anchor is exact in its dtype, so what this sum has dropped stays with the rows.
+    dropped = anchor - (jax.lax.optimization_barrier(total) - origin[leading:])
+    return Centred(dataclasses.replace(data, values=data.values + data.ones * dropped), total)
+
+
+def sorted_by_gaps(observed: np.ndarray) -> tuple[np.ndarray, tuple[int, ...] | None]:
+    """The places of the rows that are not empty, and their `Rows.widths` if they have gaps."""
     counts = count_by_row(observed)
-    order, widths = np.flatnonzero(counts), None
-    if has_gaps := bool((counts[order] < d).any()):
-        by_gaps, widths = gaps.plan(observed if len(order) == len(counts) else observed[order])
-        order = order[by_gaps]
-    used = len(order)
-    size = 1 << (max(used, _FEWEST_PADDED_VALUES // d) - 1).bit_length() if padded else used
-    if size >= 16 and not has_gaps and padded and used <= d:  # products cannot skip the padding
-        size -= (size - used) // (size // 16) * (size // 16)
+    used = np.flatnonzero(counts)
+    if (counts[used] == observed.shape[1]).all():
+        return used, None
+    order, widths = gaps.plan(observed if len(used) == len(observed) else observed[used])
+    return used[order], widths
+
+
+def from_host(
+    chunk: Chunk, leading: int, dtype: DTypeLike, padded: bool, in_place: bool
+) -> Centred:
+    """Sorted by their gaps and without empty rows."""
+    observed = ~np.isnan(chunk.values[:, leading:])
+    n, d = observed.shape
+    order, widths = sorted_by_gaps(observed)
+    used, has_gaps = len(order), widths is not None
+    size = _padded_length(used, d, has_gaps) if padded else used
 
     def arranged(rows: np.ndarray) -> np.ndarray:
         result = aligned_zeros((size, *rows.shape[1:]), rows.dtype)
         rows.take(order, axis=0, out=result[:used], mode="clip")
         return result
 
-    values, shares = arranged(chunk.values[:, leading:]), arranged(chunk.counts)
-    mask, live = arranged(observed) if has_gaps else None, values[:used]
+    values, weights = arranged(chunk.values[:, leading:]), arranged(chunk.counts)
+    mask = arranged(observed) if has_gaps else None
     missing = None if mask is None else ~mask[:used]
-    if missing is None:
-        anchor = cross(shares[:used, None], live)[0] / shares.sum()
-    else:
-        np.putmask(live, missing, 0)
-        total = cross(shares[:used, None], (~missing).astype(np.float64))[0]
-        anchor = cross(shares[:used, None], live)[0] / np.where(total > 0, total, 1)
-    anchor = anchor.astype(dtype)
-    live -= anchor
-    if missing is not None:
-        np.putmask(live, missing, 0)
+    anchor = _centre_in_place(values[:used], weights[:used], missing, dtype)
 
-    counted = shares.astype(dtype, copy=False) if weights is None else weights[order]
-    design = arranged(chunk.values[:, :leading]) if leading else None
-    is_moved = has_gaps or size != len(counts) or used != size
-    origins = arranged(np.arange(len(counts), dtype=np.int32)) if in_place and is_moved else None
-    used_rows = np.array(used, np.int32) if padded else None
+    weights = weights.astype(dtype, copy=False)
+    is_moved = has_gaps or not n == used == size
     rows = Rows(
-        counted.sum(), cast(values, dtype), counted, mask, design, origins, used_rows, widths
+        n=weights.sum(),
+        values=cast(values, dtype),
+        weights=weights,
+        mask=mask,
+        design=arranged(chunk.values[:, :leading]) if leading else None,
+        origins=arranged(np.arange(n, dtype=np.int32)) if in_place and is_moved else None,
+        used=np.array(used, np.int32) if padded else None,
+        widths=widths,
     )
     return Centred(rows, anchor)
+
+
+def _padded_length(n: int, d: int, has_gaps: bool) -> int:
+    """A power of two, so that data of a similar size share their programs."""
+    length = 1 << (max(n, _FEWEST_PADDED_VALUES // d) - 1).bit_length()
+    if has_gaps or n > d or length < 16:
+        return length
+    step = length // 16  # products with wide, complete rows cannot skip the padding
+    return math.ceil(n / step) * step
+
+
+def _centre_in_place(
+    values: np.ndarray, weights: np.ndarray, missing: np.ndarray | None, dtype: DTypeLike
+) -> np.ndarray:
+    """Subtract the mean of each column, as `dtype` holds it, and put zeros in the gaps."""
+    if missing is None:
+        anchor = (cross(weights[:, None], values)[0] / weights.sum()).astype(dtype)
+        values -= anchor
+        return anchor
+    np.putmask(values, missing, 0)
+    totals = cross(weights[:, None], (~missing).astype(np.float64))[0]
+    anchor = (cross(weights[:, None], values)[0] / np.where(totals > 0, totals, 1)).astype(dtype)
+    values -= anchor
+    np.putmask(values, missing, 0)
+    return anchor
 
 
 class Counts(NamedTuple):
@@ -94,27 +130,29 @@ class Counts(NamedTuple):
 
 
 @device_program
-def from_device(
-    rows: Array, mask: Array | None, weights: Array | None, design: Array | None, *, dtype: Any
-) -> tuple[Centred, Counts]:
+def from_device(rows: DeviceRows, *, dtype: DTypeLike) -> tuple[Centred, Counts]:
     """The rows stay in their places. Those without a value get the weight zero."""
-    values, d = rows.astype(dtype), rows.shape[1]
-    given = (
-        jnp.ones_like(values[:, 0]) if weights is None else nan_if_invalid(weights.astype(dtype))
-    )
-    cells = jnp.full_like(given, d) if mask is None else mask.sum(axis=1, dtype=dtype)
-    shares = jnp.where(cells > 0, given, 0 * constant(given))
+    values, mask, d = rows.values.astype(dtype), rows.mask, rows.values.shape[1]
+    ones = jnp.ones_like(values[:, 0])
+    given = ones if rows.weights is None else nan_if_invalid(rows.weights.astype(dtype))
+    cells = d * ones if mask is None else mask.sum(axis=1, dtype=dtype)
+    weights = jnp.where(cells > 0, given, 0 * constant(given))
 
-    def observed(values: Array) -> Array:
-        return values if mask is None else jnp.where(mask, values, 0)
+    def residuals(centre: Vector) -> Array:
+        return Residuals(values, centre, rows.fine, weights, mask).formed()
 
-    values = without_void_rows(observed(values), shares)
-    fixed = constant(shares)[:, None]
-    total = fixed.sum() if mask is None else cross(fixed, mask.astype(dtype))[0]
-    anchor = cross(fixed, constant(values))[0] / jnp.where(total > 0, total, 1)
-    if design is not None:
-        design = without_void_rows(design.astype(dtype), shares)
-    counts = [shares > 0, (given > 0) & (cells == 0), (shares > 0) * (d - cells)]
+    fixed = constant(weights)[:, None]
+    totals = fixed.sum() if mask is None else cross(fixed, mask.astype(dtype))[0]
+    anchor = jnp.zeros(d, dtype)
+    for _ in range(2):  # the second turn removes the rounding of a long sum far from zero
+        anchor += cross(fixed, constant(residuals(anchor)))[0] / jnp.where(totals > 0, totals, 1)
+
+    design = None if rows.design is None else without_void_rows(rows.design.astype(dtype), weights)
+    data = Rows(weights.sum(), residuals(anchor), weights, mask, design)
     whole = jax.dtypes.canonicalize_dtype(np.float64)
-    centred = Centred(Rows(shares.sum(), observed(values - anchor), shares, mask, design), anchor)
-    return centred, Counts(*(count.sum(dtype=whole) for count in counts))
+    counts = Counts(
+        rows_used=(weights > 0).sum(dtype=whole),
+        empty_rows=((given > 0) & (cells == 0)).sum(dtype=whole),
+        missing_cells=((weights > 0) * (d - cells)).sum(dtype=whole),
+    )
+    return Centred(data, anchor), counts

@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from mvn_jax._kernels import blas
-from mvn_jax._kernels.reduce import summarize_rows
-from mvn_jax._runtime.placement import worth_sending_to_accelerator
 from mvn_jax._runtime.types import Names
 from mvn_jax._summary import Summary
 
@@ -30,6 +27,11 @@ class Chunk(NamedTuple):
         weights = None if self.weights is None else self.weights[chosen]
         return self._replace(values=self.values[chosen], weights=weights)
 
+    def copy(self) -> "Chunk":
+        """One that may be kept: an iterator may reuse its buffer for the next chunk."""
+        weights = None if self.weights is None else self.weights.copy()
+        return self._replace(values=self.values.copy(order="K"), weights=weights)
+
     def select(self, places: Sequence[int]) -> "Chunk":
         """These columns, in this order."""
         names = self.columns and tuple(self.columns[place] for place in places)
@@ -43,16 +45,17 @@ class Chunk(NamedTuple):
 
     def summarized(self, dtype: Any = np.float64) -> Summary | None:
         """None if a row of positive weight is not finite."""
-        if worth_sending_to_accelerator(*self.values.shape):
-            with jax.enable_x64(True), jax.default_device(jax.local_devices()[0]):
-                on_card = summarize_rows(self.values.astype(np.float64, copy=False), self.weights)
-                reduction = jax.device_get(on_card) if np.isfinite(on_card.root).all() else None
-        else:
-            reduction = blas.summarize_array(self.values, self.weights, dtype)
+        reduction = blas.summarize_array(self.values, self.weights, dtype)
         if reduction is None:
             return None
         n, mean, root, rows = reduction
         return Summary(n, mean, root, rows, 0, self.epsilon, self.columns)
+
+    def checked_summary(self) -> Summary:
+        """Of rows that are known to be finite."""
+        summary = self.summarized()
+        assert summary is not None
+        return summary
 
 
 Piece = Chunk | Summary

@@ -37,6 +37,7 @@ class Dataset:
     place: Any = None  # the device that computes
     sample: Chunk | None = None  # evenly spaced rows
     pieces: Callable[[], Iterator[Piece]] | None = None  # reads this process's rows again
+    has_means: bool = True  # False for a matrix from a file, whose means are only taken as zero
     is_shared: bool = False  # other processes hold rows too
     finer: Callable[[], "Dataset"] | None = None  # the same in a higher precision
 
@@ -56,6 +57,12 @@ class Dataset:
         """Under a transformation, host rows follow the rules of JAX."""
         dtype = self.data.values.dtype
         return jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
+
+    def counted(self, counts: Counts) -> "Dataset":
+        """With these counts, and with the marginals of its device rows on the host."""
+        marginals = jax.device_get(self.marginals)
+        marginals = marginals._replace(rows=marginals.anchor.dtype.type(counts.rows_used))
+        return dataclasses.replace(self, counts=counts, marginals=marginals)
 
     def finest(self) -> "Dataset":
         return self if self.finer is None else self.finer().finest()

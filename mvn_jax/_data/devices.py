@@ -10,12 +10,12 @@ import numpy as np
 
 from mvn_jax._arrays.numbers import epsilon_of
 from mvn_jax._data.chunks import Chunk, chunk_rows, concatenate
-from mvn_jax._data.patterns import distinct, pattern_keys
+from mvn_jax._data.patterns import distinct_patterns
 from mvn_jax._data.reader import NO_ROWS, sample_rows, usable_rows
 from mvn_jax._data.sources import Source, as_table, check_length
 from mvn_jax._kernels.reduce import summarize_rows
 from mvn_jax._runtime.modes import cast, is_traced
-from mvn_jax._runtime.placement import is_in_host_memory
+from mvn_jax._runtime.placement import at_once, is_in_host_memory, with_auto_axes
 from mvn_jax._runtime.programs import device_program
 from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
@@ -24,30 +24,42 @@ _BLAS_COLUMNS = 48  # from here on BLAS wins by its product for half of r^T r, w
 
 
 class DeviceRows(NamedTuple):
-    values: Any
+    values: Array
     mask: Array | None
     weights: Array | None
     design: Array | None
+    fine: Array | None = None  # as in `Residuals`: what rounding has added to host values
 
     @classmethod
     def of(cls, source: Source) -> "DeviceRows":
+        source.check_indexes()
         values = as_table(source.data).values
-        if source.covariates or source.has_named_weights:
+        if source.covariates or source.weights_column is not None:
             raise ValueError(
                 "a JAX array has no column names; give the weights or the design as arrays"
             )
         if not values.shape[0]:
             raise ValueError(NO_ROWS)
-        rows = cls(values, source.mask and source.mask.values, source.weights, source.design)
-        for name, part in list(rows._asdict().items())[1:]:
-            check_length(name, len(values if part is None else part), len(values))
-        if rows.mask is not None and rows.mask.shape != values.shape:
-            raise ValueError(f"mask has shape {rows.mask.shape}, but the data {values.shape}")
-        # JAX would wrap host integers around to 32 bits.
-        weights, design = (
-            part.astype(float) if isinstance(part, np.ndarray) else part for part in rows[2:]
+        mask = None if source.mask is None else source.mask.values
+        for name, part in {
+            "mask": mask,
+            "weights": source.weights,
+            "design": source.design,
+        }.items():
+            if part is not None:
+                check_length(name, len(part), len(values))
+        if mask is not None and mask.shape != values.shape:
+            raise ValueError(f"mask has shape {mask.shape}, but the data {values.shape}")
+        return cls(values, mask, _host_as_float(source.weights), _host_as_float(source.design))
+
+    @property
+    def spans_hosts(self) -> bool:
+        return isinstance(self.values, jax.Array) and not self.values.is_fully_addressable
+
+    def with_auto_axes(self) -> "DeviceRows":
+        return jax.tree.map(
+            lambda part: with_auto_axes(part) if isinstance(part, jax.Array) else part, self
         )
-        return rows._replace(weights=weights, design=design)
 
     def epsilon(self) -> np.ndarray:
         parts = [part for part in (self.design, self.values) if part is not None]
@@ -77,9 +89,8 @@ class DeviceRows(NamedTuple):
         size = step * chunk_rows(self.values.shape[1])
         for start, stop in _spans(self.values):
             for first in range(start + -start % step, stop, size):
-                values, mask, weights, design = (
-                    _fetch(part, slice(first, min(first + size, stop), step)) for part in self
-                )
+                wanted = slice(first, min(first + size, stop), step)
+                values, mask, weights, design, _ = (_fetch(part, wanted) for part in self)
                 values = values if mask is None else np.where(mask, values, np.nan)
                 parts = [part for part in (design, values) if part is not None]
                 joint = np.concatenate(parts, axis=1, dtype=np.float64)
@@ -88,7 +99,7 @@ class DeviceRows(NamedTuple):
                 )
 
     def sample(self, values: int) -> Chunk | None:
-        if not values or not self.values.is_fully_addressable:
+        if not values or self.spans_hosts:
             return None
         step = -(-len(self.values) // sample_rows(values, self.values.shape[1]))
         return usable_rows(
@@ -100,7 +111,12 @@ class DeviceRows(NamedTuple):
         bits = _packed_gaps(self.mask, self.weights)
         local = np.concatenate([_fetch(bits, slice(*span, 1)) for span in _spans(bits)])
         missing = np.unpackbits(local, axis=1, count=self.values.shape[1]).view(bool)
-        return distinct(pattern_keys(missing[~missing.all(axis=1)]))
+        return distinct_patterns(missing)
+
+
+def _host_as_float(array: Array | None) -> Array | None:
+    """JAX would wrap host integers around to 32 bits."""
+    return array.astype(float) if isinstance(array, np.ndarray) else array
 
 
 @device_program
@@ -135,6 +151,6 @@ def _fetch(array: Any, rows: slice) -> Any:
         if low < high:
             own = slice(wanted[low] - start, wanted[high - 1] - start + 1, rows.step)
             held = np.asarray(shard.data) if is_in_host_memory(shard.data) else shard.data
-            with jax.set_mesh(None):
+            with at_once():
                 result[(slice(low, high), *shard.index[1:])] = held[own]
     return result

@@ -1,11 +1,12 @@
 """Join what the processes of a `jax.distributed` cluster have each read."""
 
 import dataclasses
+import functools
 import hashlib
 import io
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +14,29 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mvn_jax._arrays.labels import column_order
 from mvn_jax._data.chunks import Chunk, Piece
-from mvn_jax._data.patterns import shorten
-from mvn_jax._data.reader import Reader
+from mvn_jax._data.patterns import distinct, shorten
+from mvn_jax._data.reader import Reader, Tally
+from mvn_jax._io.names import plain_names
 from mvn_jax._runtime.placement import host_device
+from mvn_jax._runtime.types import Array, Names
 from mvn_jax._summary import Summary
 
-_COUNTS = ("used_rows", "empty_rows", "missing_cells", "total_weight")
+Json = Any  # whatever `json` can write
+Arrays = dict[str, Array]
 
 
 def is_cluster() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+class _Share(NamedTuple):
+    """What one process tells the others about its rows."""
+
+    tally: Tally
+    columns: Names
+    digest: str  # of its numbers
+    length: int  # of its kept rows, or of the stand-ins for its summary
+    arrays: Arrays  # `epsilon`, and for complete rows `mean` and `root`
 
 
 def read_everywhere(reader: Reader, pieces: Iterable[Piece]) -> Reader:
@@ -31,54 +45,99 @@ def read_everywhere(reader: Reader, pieces: Iterable[Piece]) -> Reader:
     Complete shares are merged into one summary. With gaps each process keeps its own rows, as many
     as any other, the last of them of weight zero.
     """
-    try:
-        facts, arrays = _describe(reader.read(pieces))
-    except Exception as error:  # whatever it is, the others must not wait for this process
-        facts, arrays = {"error": str(error) or type(error).__name__}, {}
-    shares = exchange(facts, **arrays)
-    for process, (facts, _) in enumerate(shares):
-        if "error" in facts:
-            raise ValueError(f"process {process}: {facts['error']}")
-    filled = {process: share for process, share in enumerate(shares) if share[0]["used_rows"]}
-    if len(filled) == len(shares) and len({facts["digest"] for facts, _ in shares}) == 1:
+    shares = _read_and_tell(reader, pieces)
+    filled = {process: share for process, share in enumerate(shares) if share.tally.used_rows}
+    if not filled:
+        return reader
+    if len(filled) == len(shares) and len({share.digest for share in shares}) == 1:
         raise ValueError(
             "every process gave the same rows, which would count them more than once. Give each "
             "its own share, or fit summarize(data, local=True)"
         )
-    if not filled:
-        return reader
-    names = [facts["columns"] and tuple(map(_name, facts["columns"])) for facts, _ in shares]
-    first = next(iter(filled))
-    width, orders = len(filled[first][1]["epsilon"]), {}
-    for process, (_, arrays) in filled.items():
-        try:
-            orders[process] = column_order(
-                names[process], len(arrays["epsilon"]), names[first], width
-            )
-        except ValueError as error:
-            raise ValueError(f"process {process} does not match the others: {error}") from None
+    first = next(iter(filled.values()))
+    orders = {process: _order_of(process, share, first) for process, share in filled.items()}
 
-    totals: dict[str, Any] = {name: sum(facts[name] for facts, _ in shares) for name in _COUNTS}
+    tally = functools.reduce(Tally.plus, (share.tally for share in shares))
     joined = dataclasses.replace(
-        reader, **totals, columns=names[first], samples=[], summary=None, kept=[]
+        reader, tally=tally, columns=first.columns, samples=[], summary=None, kept=[]
     )
-    if all("root" in arrays for _, arrays in filled.values()):
-        for process, (facts, arrays) in filled.items():
-            parts = (arrays["mean"], arrays["root"], facts["used_rows"], 0, arrays["epsilon"])
-            summary = Summary(facts["total_weight"], *parts, names[process])
-            joined.summary = summary if joined.summary is None else joined.summary.merge(summary)
+    if all("root" in share.arrays for share in filled.values()):
+        joined.summary = functools.reduce(Summary.merge, map(_summary_of, filled.values()))
         return joined
 
-    size = max(facts["stand_ins"] for facts, _ in filled.values())
+    length = max(share.length for share in filled.values())
     epsilon = np.max(
-        [arrays["epsilon"][orders[j] or slice(None)] for j, (_, arrays) in filled.items()], axis=0
+        [filled[process].arrays["epsilon"][order] for process, order in orders.items()], axis=0
     )
-    rows = Chunk(np.full((size, width), np.nan), np.zeros(size), epsilon, names[first])
-    if (me := jax.process_index()) in filled:
-        own = reader.all_rows().select(orders[me] or range(width))
-        rows.values[: len(own.values)], rows.counts[: len(own.values)] = own.values, own.counts
-    joined.kept = [rows]
+    values, weights = np.full((length, len(epsilon)), np.nan), np.zeros(length)
+    if (order := orders.get(jax.process_index())) is not None:
+        own = reader.all_rows().select(order)
+        values[: len(own.values)], weights[: len(own.values)] = own.values, own.counts
+    joined.kept = [Chunk(values, weights, epsilon, first.columns)]
     return joined
+
+
+def _read_and_tell(reader: Reader, pieces: Iterable[Piece]) -> list[_Share]:
+    try:
+        own = _own_share(reader.read(pieces))
+    except Exception as error:  # whatever it is, the others must not wait for this process
+        message = str(error) or type(error).__name__
+        raise _first_error(exchange({"error": message})) from error
+    facts = own._asdict()
+    arrays = facts.pop("arrays")
+    answers = exchange(facts, **arrays)
+    if any("error" in facts for facts, _ in answers):
+        raise _first_error(answers)
+    return [_received(arrays=arrays, **facts) for facts, arrays in answers]
+
+
+def _first_error(answers: list[tuple[Json, Arrays]]) -> ValueError:
+    process = next(process for process, (facts, _) in enumerate(answers) if "error" in facts)
+    return ValueError(f"process {process}: {answers[process][0]['error']}")
+
+
+def _own_share(reader: Reader) -> _Share:
+    columns = reader.columns and plain_names(reader.columns)
+    if reader.in_place:
+        raise ValueError("a mean or a covariance for each row needs all rows in one process")
+    if not reader.tally.used_rows:
+        return _Share(reader.tally, columns, "", 0, {})
+    if reader.kept:
+        rows = reader.kept[0] = shorten(reader.all_rows())
+        arrays, numbers, length = {"epsilon": rows.epsilon}, rows.values, len(rows.values)
+    else:
+        summary = reader.whole_summary()
+        arrays = {"mean": summary.mean, "root": summary.root, "epsilon": summary.epsilon}
+        numbers, length = np.vstack([summary.mean, summary.root]), 2 * len(summary.mean)
+    digest = hashlib.sha256(np.ascontiguousarray(numbers).data).hexdigest()
+    return _Share(reader.tally, columns, digest, length, arrays)
+
+
+def _received(tally: Json, columns: Json, digest: str, length: int, arrays: Arrays) -> _Share:
+    return _Share(Tally(*tally), columns and plain_names(columns), digest, length, arrays)
+
+
+def _order_of(process: int, share: _Share, first: _Share) -> list[int]:
+    """Where the columns of the first share are in this one."""
+    width, wanted_width = len(share.arrays["epsilon"]), len(first.arrays["epsilon"])
+    try:
+        order = column_order(share.columns, width, first.columns, wanted_width)
+    except ValueError as error:
+        raise ValueError(f"process {process} does not match the others: {error}") from None
+    return order or list(range(width))
+
+
+def _summary_of(share: _Share) -> Summary:
+    mean, root, epsilon = (share.arrays[name] for name in ("mean", "root", "epsilon"))
+    n, rows = share.tally.total_weight, share.tally.used_rows
+    return Summary(n, mean, root, rows, 0, epsilon, share.columns)
+
+
+def count_distinct(keys: np.ndarray, is_shared: bool) -> int:
+    """How many different keys there are, in this process or in all together."""
+    if is_shared:
+        keys = np.concatenate([arrays["keys"] for _, arrays in exchange(None, keys=keys)])
+    return len(distinct(keys))
 
 
 def spanning(local: np.ndarray) -> jax.Array:
@@ -91,12 +150,12 @@ def spanning(local: np.ndarray) -> jax.Array:
     return jax.make_array_from_process_local_data(sharding, np.ascontiguousarray(local))
 
 
-def exchange(facts: Any, **arrays: Any) -> list[tuple[Any, dict[str, np.ndarray]]]:
+def exchange(facts: Json, **arrays: Array) -> list[tuple[Json, Arrays]]:
     """What each process gave. It crosses as bytes, which nothing rounds."""
     from jax.experimental.multihost_utils import process_allgather
 
     buffer = io.BytesIO()
-    for array in (np.array(json.dumps([facts, list(arrays)], default=str)), *arrays.values()):
+    for array in (np.array(json.dumps([facts, list(arrays)])), *arrays.values()):
         np.save(buffer, array)
     message = buffer.getvalue()
     length = np.array([len(message)], np.int64).view(np.uint8)
@@ -105,27 +164,6 @@ def exchange(facts: Any, **arrays: Any) -> list[tuple[Any, dict[str, np.ndarray]
     return [_unpack(io.BytesIO(bytes(row))) for row in padded]
 
 
-def _unpack(buffer: io.BytesIO) -> tuple[Any, dict[str, np.ndarray]]:
+def _unpack(buffer: io.BytesIO) -> tuple[Json, Arrays]:
     facts, names = json.loads(str(np.load(buffer)))
     return facts, {name: np.load(buffer) for name in names}
-
-
-def _describe(reader: Reader) -> tuple[dict[str, Any], dict[str, Any]]:
-    facts = {name: getattr(reader, name) for name in (*_COUNTS, "columns")}
-    if reader.in_place:
-        raise ValueError("a mean or a covariance for each row needs all rows in one process")
-    if not reader.used_rows:
-        return facts, {}
-    if reader.kept:
-        rows = reader.kept[0] = shorten(reader.all_rows())
-        arrays, content, count = {"epsilon": rows.epsilon}, rows.values, len(rows.values)
-    else:
-        assert reader.summary is not None
-        arrays = {name: getattr(reader.summary, name) for name in ("mean", "root", "epsilon")}
-        content, count = np.vstack([arrays["mean"], arrays["root"]]), 2 * len(arrays["mean"])
-    digest = hashlib.sha256(np.ascontiguousarray(content).data).hexdigest()
-    return facts | {"digest": digest, "stand_ins": count}, arrays
-
-
-def _name(name: Any) -> Any:
-    return tuple(name) if isinstance(name, list) else name  # JSON has no tuples

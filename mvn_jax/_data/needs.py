@@ -29,6 +29,11 @@ class Needs(NamedTuple):
     # Of whether each row keeps its place: whether padding them lets another n share programs.
     padded: Callable[[bool], bool] = always
 
+    @property
+    def leading(self) -> int:
+        """How many covariates come before the columns of the data."""
+        return len(self.covariates or ()) if self.design is None else self.design.shape[1]
+
     def keeps_rows(self, n: int, d: int) -> bool:
         if self.wide is None:
             return False

@@ -1,8 +1,9 @@
 """One pass over host data: complete chunks become a summary, and rows with gaps are kept."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,10 +22,21 @@ NO_ROWS = "the data are empty: no row has a value and a positive weight"
 _LARGEST = 1e145  # the squares of a billion billion such values still have a finite sum
 
 
+class Tally(NamedTuple):
+    """What has been read."""
+
+    used_rows: int = 0
+    empty_rows: int = 0
+    missing_cells: int = 0
+    total_weight: float = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*map(operator.add, self, other))
+
+
 @dataclasses.dataclass
 class Reader:
     needs: Needs
-    leading: int = 0  # columns that are covariates
     complete_only: bool = False
     sample_values: int = 0  # about so many are kept, in evenly spaced rows
     tap: Callable[[Piece], None] | None = None  # sees each piece as it was read
@@ -37,11 +49,12 @@ class Reader:
     in_place: bool = False  # every row is kept, even an empty one
     has_all_rows: bool = True  # none came as a summary
     seen_rows: int = 0
-    used_rows: int = 0
-    empty_rows: int = 0
-    missing_cells: int = 0
-    total_weight: float = 0.0
+    tally: Tally = dataclasses.field(default_factory=Tally)
     shortened_size: int = 4 * chunks.CHUNK_VALUES
+
+    @property
+    def leading(self) -> int:
+        return self.needs.leading
 
     def read(self, pieces: Iterable[Piece]) -> Self:
         for piece in pieces:
@@ -55,7 +68,6 @@ class Reader:
             else:
                 self.has_all_rows, self.samples = False, []  # no sample would stand for these rows
                 self._add_summary(to_host(piece))
-                self.empty_rows += int(piece.empty_rows)
             if self.tap:
                 self.tap(piece)
         if not self.has_all_rows:
@@ -69,19 +81,33 @@ class Reader:
         self.kept, self.summary = [concatenate(self.kept)._replace(columns=self.columns)], None
         return self.kept[0]
 
-    def sample(self) -> Chunk | None:
-        return usable_rows(concatenate(self.samples), self.leading) if self.samples else None
+    def whole_summary(self) -> Summary:
+        """Of rows that were all complete, and of which none were kept."""
+        if self.summary is None:
+            raise ValueError(NO_ROWS)
+        rows, empty_rows = self.tally.used_rows, self.tally.empty_rows
+        return dataclasses.replace(
+            self.summary, rows=rows, empty_rows=empty_rows, columns=self.columns
+        )
 
-    def _add_summary(self, summary: Summary, counted: bool = False) -> None:
+    def sample(self) -> Chunk | None:
+        if not self.samples:
+            return None
+        rows = usable_rows(concatenate(self.samples), self.leading)
+        return rows._replace(values=rows.values.astype(np.float64, copy=False))
+
+    def _add_summary(self, summary: Summary) -> None:
+        self._merge(summary)
+        counted = Tally(int(summary.rows), int(summary.empty_rows), 0, float(summary.n))
+        self.tally = self.tally.plus(counted)
+
+    def _merge(self, summary: Summary) -> None:
         self.summary = summary if self.summary is None else self.summary.merge(summary)
-        if not counted:
-            self.used_rows += int(summary.rows)
-            self.total_weight += float(summary.n)
 
     def _add_chunk(self, chunk: Chunk, d: int) -> None:
         self._sample(chunk)
         keeps = not self.needs.takes_summary(self.seen_rows + len(chunk.values), d)
-        if not keeps and not self.missing_cells:
+        if not keeps and not self.tally.missing_cells:
             self._reduce_complete_rows()
         if not keeps and (summary := chunk.summarized()) is not None:
             self._add_summary(summary)
@@ -93,42 +119,51 @@ class Reader:
 
     def _reduce_complete_rows(self) -> None:
         """Those that were kept while it looked as if there might be too few for a summary."""
-        if self.kept and not self.missing_cells:
+        if self.kept and not self.tally.missing_cells:
             rows, self.kept = concatenate(self.kept), []
-            self._add_summary(rows.summarized(), counted=True)  # type: ignore[arg-type]
+            self._merge(rows.checked_summary())
 
-    def _add_rows(self, chunk: Chunk, keeps: bool) -> None:
-        values, weights = chunk.values.astype(np.float64, order="C"), chunk.weights
-        d = values.shape[1] - self.leading
-        if weights is not None:
-            values[weights == 0] = np.nan
-        gaps = np.isnan(values[:, self.leading :])
-        used = count_by_row(gaps) < d
-        count = int(np.count_nonzero(used))
-        values[~used] = np.nan
-        self._check(values, used)
-        cells = int(np.count_nonzero(gaps)) - d * (len(values) - count)
-        if cells and self.complete_only:
-            row, column = np.argwhere(gaps & used[:, None])[0]
-            raise ValueError(
-                f"{self._place(row, column)} is missing. Incomplete data have no summary and no "
-                "closed form; use fit, which maximizes the likelihood of the observed entries"
-            )
-        self.missing_cells += cells
-        offered = len(values) if weights is None else int(np.count_nonzero(weights))
-        self.empty_rows += offered - count
-        self.used_rows += count
-        self.total_weight += count if weights is None else float(weights[used].sum())
-        chunk = chunk._replace(values=values, columns=self.columns)
-        chunk = chunk if count == len(values) or self.in_place else chunk.rows(used)
-        if not (cells or keeps):
-            return self._add_summary(chunk.summarized(), counted=True)  # type: ignore[arg-type]
+    def _add_rows(self, given: Chunk, keeps: bool) -> None:
+        # Copies, as an iterator may reuse its buffer.
+        values = given.values.astype(np.float64, order="C")
+        weights = None if given.weights is None else given.weights.copy()
+        chunk = Chunk(values, weights, given.epsilon, self.columns)
+        used, tally = self._checked_and_counted(chunk)
+        self.tally = self.tally.plus(tally)
+        if not (self.in_place or used.all()):
+            chunk = chunk.rows(used)
+        if not (tally.missing_cells or keeps):
+            self._merge(chunk.checked_summary())
+            return
         self.kept.append(chunk)
         # Shortening whenever the rows have doubled bounds memory by the patterns, in linear time.
         if not keeps and sum(part.values.size for part in self.kept) > 2 * self.shortened_size:
             rows, self.kept = concatenate(self.kept), []
             self.kept = [shorten(rows)]
             self.shortened_size = max(self.shortened_size, self.kept[0].values.size)
+
+    def _checked_and_counted(self, chunk: Chunk) -> tuple[np.ndarray, Tally]:
+        """Which rows have a value and a positive weight. The others are filled with NaN."""
+        values, weights = chunk.values, chunk.weights
+        n, d = len(values), values.shape[1] - self.leading
+        if weights is not None:
+            values[weights == 0] = np.nan
+        gaps = np.isnan(values[:, self.leading :])
+        used = count_by_row(gaps) < d
+        values[~used] = np.nan
+        self._check(values, used)
+
+        used_rows = int(np.count_nonzero(used))
+        missing_cells = int(np.count_nonzero(gaps)) - d * (n - used_rows)
+        if missing_cells and self.complete_only:
+            row, column = np.argwhere(gaps & used[:, None])[0]
+            raise ValueError(
+                f"{self._place(row, column)} is missing. Incomplete data have no summary and no "
+                "closed form; use fit, which maximizes the likelihood of the observed entries"
+            )
+        offered_rows = n if weights is None else int(np.count_nonzero(weights))
+        total_weight = used_rows if weights is None else float(weights[used].sum())
+        return used, Tally(used_rows, offered_rows - used_rows, missing_cells, total_weight)
 
     def _check(self, values: np.ndarray, used: np.ndarray) -> None:
         low, high = (end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax))
@@ -154,19 +189,17 @@ class Reader:
             self.stride *= 2
             self.samples = self.samples and [concatenate(self.samples).rows(slice(0, None, 2))]
         some = chunk.rows(slice(-self.seen_rows % self.stride, None, self.stride))
-        self.samples.append(some._replace(values=some.values.astype(np.float64)))
+        self.samples.append(some.copy())
 
     def _place(self, row: int, column: int) -> str:
-        names, kind = self.columns, "column"
-        if self.needs.design is not None:  # the leading columns are then not the data's own
-            in_design = column < self.leading
-            names, kind = (
-                (None, "covariate") if in_design else (names and names[self.leading :], kind)
-            )
-            column -= 0 if in_design else self.leading
-        return (
-            f"the value at row index {self.seen_rows + row}, {kind} {column_label(names, column)},"
-        )
+        if self.needs.design is None:
+            where = f"column {column_label(self.columns, column)}"
+        elif column < self.leading:  # the leading columns are not the data's own
+            where = f"covariate {column}"
+        else:
+            names = self.columns and self.columns[self.leading :]
+            where = f"column {column_label(names, column - self.leading)}"
+        return f"the value at row index {self.seen_rows + row}, {where},"
 
 
 def sample_rows(values: int, d: int) -> int:

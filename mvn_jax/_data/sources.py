@@ -1,6 +1,6 @@
 """Every kind of host data as a stream of pieces: chunks of rows, and summaries."""
 
-import copy
+import functools
 import logging
 import mmap
 import os
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mvn_jax._arrays import labels
-from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
+from mvn_jax._arrays.numbers import Numbers, RowIndex, as_frame, as_numbers, is_foreign
 from mvn_jax._arrays.wording import listing
 from mvn_jax._data.chunks import Chunk, Piece, chunk_rows, concatenate
 from mvn_jax._io.moments import Moments
@@ -28,6 +28,9 @@ class Source:
     `weights` has an entry for each row, or names a column. The `covariates` are named columns,
     which then come first, or else a `design` is put there. `columns` are the others, if their
     order is already settled.
+
+    Nothing is opened or checked before it is used. In a cluster, every error then comes out of
+    `pieces`, where the other processes learn of it.
     """
 
     def __init__(
@@ -39,50 +42,65 @@ class Source:
         design: Array | None = None,
         columns: Names = None,
     ) -> None:
-        self._named = weights if isinstance(weights, str) else None
-        self._tell_notes = _is_files(data)  # the caller has no table to ask
-        if self._tell_notes:
-            data, self._named = read(data, weights=self._named), None
-        self.data, self.index = data, labels.row_index(data)
+        self.data, self.given_weights, self.given_mask = data, weights, mask
         self.covariates, self.design, self.columns = covariates or (), design, columns
-        self.leading = len(self.covariates) if design is None else design.shape[1]
-        self.weights = None if isinstance(weights, str | None) else as_weights(weights)
-        self.mask = None if mask is None else as_mask(mask)
-        others = {"weights": weights, "mask": mask}
-        labels.check_same_rows(
-            data=self.index, **{k: labels.row_index(v) for k, v in others.items()}
-        )
+        self.weights_column = weights if isinstance(weights, str) else None
+        self._has_told_notes = False
 
-    @property
-    def has_named_weights(self) -> bool:
-        return self._named is not None
+    @functools.cached_property
+    def index(self) -> RowIndex | None:
+        return labels.row_index(self.data)
+
+    @functools.cached_property
+    def weights(self) -> Array | None:
+        given = self.given_weights
+        return None if isinstance(given, str | None) else as_weights(given)
+
+    @functools.cached_property
+    def mask(self) -> Numbers | None:
+        return None if self.given_mask is None else as_mask(self.given_mask)
+
+    @functools.cached_property
+    def _table(self) -> Table | None:
+        """Of data that were given as paths."""
+        return read(self.data, weights=self.weights_column) if _is_files(self.data) else None
 
     @property
     def can_repeat(self) -> bool:
         return not _is_stream(self.data) or isinstance(self.data, list | tuple)
 
-    def without_weights(self) -> "Source":
-        source = copy.copy(self)
-        source.weights = None
-        return source
+    @property
+    def has_means(self) -> bool:
+        return not isinstance(self.data, Table) or self.data.has_means
+
+    def check_indexes(self) -> None:
+        weights, mask = labels.row_index(self.given_weights), labels.row_index(self.given_mask)
+        labels.check_same_rows(data=self.index, weights=weights, mask=mask)
+
+    def with_weights(self, weights: Array) -> "Source":
+        return Source(
+            self.data, weights, self.given_mask, self.covariates, self.design, self.columns
+        )
 
     def pieces(self) -> Iterator[Piece]:
-        stream = _aligned(_pieces(self.data, self._named))
+        self.check_indexes()
+        table = self._table
+        stream = _pieces(self.data, self.weights_column) if table is None else _table_pieces(table)
+        stream = _aligned(stream)
         if self.mask is not None:
             stream = _beside(stream, self.mask.values, "mask", self._masked)
         if self.weights is not None:
             stream = _beside(stream, self.weights, "weights", _weighted)
         stream = map(self._ordered, stream)
-        if _is_stream(self.data) or isinstance(self.data, Table):
+        if table is not None or _is_stream(self.data) or isinstance(self.data, Table):
             stream = _joined(stream)
-        yield from (
-            stream
-            if self.design is None
-            else _beside(_split(stream), self.design, "design", _with_design)
-        )
-        for note in self.data.notes if self._tell_notes else ():
-            logging.getLogger("mvn_jax").warning("%s", note)
-        self._tell_notes = False
+        if self.design is not None:
+            stream = _beside(_split(stream), self.design, "design", _with_design)
+        yield from stream
+        if table is not None and not self._has_told_notes:  # the caller has no table to ask
+            self._has_told_notes = True
+            for note in table.notes:
+                logging.getLogger("mvn_jax").warning("%s", note)
 
     def _masked(self, chunk: Chunk, mask: Any) -> Chunk:
         assert self.mask is not None
@@ -175,8 +193,8 @@ def _pieces(data: Any, weights_column: str | None) -> Iterator[Piece]:
         yield from Source(data, weights_column).pieces()
     elif _is_stream(data):
         yield from _stream_pieces(data, weights_column)
-    elif isinstance(data, np.memmap):
-        yield from _mapped_pieces(data, weights_column)
+    elif isinstance(data, np.memmap) or (isinstance(data, np.ndarray) and is_foreign(data.dtype)):
+        yield from _sliced_pieces(data, weights_column)
     else:
         yield _chunk(data, weights_column)
 
@@ -205,15 +223,26 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
         )
 
 
-def _mapped_pieces(data: np.memmap, weights_column: str | None) -> Iterator[Chunk]:
-    mapping: Any = data
+def _sliced_pieces(data: np.ndarray, weights_column: str | None) -> Iterator[Chunk]:
+    """Of an array that lies in a file, or that has to be converted: never all of it at once."""
+    if data.ndim not in (1, 2) or not data.size:
+        yield _chunk(data, weights_column)
+        return
+    size = 2 * chunk_rows(data[0].size)
+    for start in range(0, len(data), size):
+        yield _chunk(data[start : start + size], weights_column)
+        _release_pages(data)
+
+
+def _release_pages(data: np.ndarray) -> None:
+    """Those that have been read would otherwise count as this process's memory."""
+    if not isinstance(data, np.memmap) or data.mode != "r":
+        return
+    mapping: object = data
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
-    for chunk in _chunk(data, weights_column).split():
-        yield chunk
-        # Pages that have been read would otherwise count as this process's memory.
-        if data.mode == "r" and mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            mapping.madvise(mmap.MADV_DONTNEED)
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def _chunk(data: Any, weights_column: str | None) -> Chunk:
@@ -292,8 +321,7 @@ def _joined(stream: Iterator[Piece]) -> Iterator[Piece]:
         enough = chunk_rows(len(piece.epsilon))
         short = isinstance(piece, Chunk) and 0 < len(piece.values) < enough // 4
         if isinstance(piece, Chunk) and short:
-            # An iterator may reuse its buffer for the next chunk.
-            waiting.append(piece._replace(values=piece.values.copy(order="K")))
+            waiting.append(piece.copy())
             rows += len(piece.values)
         if waiting and (not short or rows >= enough):
             yield concatenate(waiting)

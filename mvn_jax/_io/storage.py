@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mvn_jax._io.atomic import atomic_write
+from mvn_jax._io.names import plain_names
 from mvn_jax._io.notation import NUMBERS
 from mvn_jax._io.source import FileSource, unique_names
 
@@ -33,7 +34,7 @@ def save(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     arrays: dict[str, Any] = {name: np.asarray(fields[name], np.float64) for name in _ARRAYS}
     if not _consistent(arrays):
         raise ValueError("only one finite summary can be saved, not a batch or one that holds NaN")
-    columns = json.dumps(fields["columns"], default=str)
+    columns = json.dumps(fields["columns"] and plain_names(fields["columns"]))
     with atomic_write(path) as scratch, open(scratch, "wb") as file:
         np.savez(file, format=FORMAT, version=VERSION, columns=columns, **arrays)
 
@@ -77,9 +78,7 @@ def _fields(stored: dict[str, np.ndarray]) -> dict[str, Any]:
     for name in _COUNTS:
         count = float(fields[name])
         fields[name] = int(count) if count.is_integer() else count
-    # JSON turns the tuples that name a frame's nested columns into lists.
-    columns = names and tuple(tuple(name) if isinstance(name, list) else name for name in names)
-    return fields | {"columns": columns}
+    return fields | {"columns": names and plain_names(names)}
 
 
 def _consistent(arrays: dict[str, np.ndarray]) -> bool:

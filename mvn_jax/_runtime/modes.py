@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._runtime.values import read_only
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -53,6 +54,35 @@ def is_traced(tree: PyTree) -> bool:
 def is_staging() -> bool:
     """Whether operations on constants are traced too, as they are inside `jit`."""
     return isinstance(lax.stop_gradient(0.0), jax.core.Tracer)
+
+
+def is_single(result: PyTree, number: Scalar) -> bool:
+    """Whether a result can be shown as one: it is not traced, and its `number` is no batch."""
+    return not is_traced(result) and np.ndim(number) == 0
+
+
+def remembered(owner: object, name: str, form: Callable[[], Result]) -> Result:
+    """`form()`, read-only and kept with its owner. A traced one would outlive its trace there."""
+    key = f"_formed_{name}"
+    value = vars(owner)[key] if key in vars(owner) else read_only(form())
+    if not is_traced(value):
+        vars(owner)[key] = value
+    return value
+
+
+def where_known(check: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """For a check that raises. It runs at once, even inside `jit`, unless its values are traced.
+
+    Those cannot be looked at, so there a bad value has to end in NaN.
+    """
+
+    @functools.wraps(check)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if not is_traced((args, kwargs)):
+            with jax.core.eval_context():
+                check(*args, **kwargs)
+
+    return wrapped
 
 
 def stored(array: Any) -> Any:

@@ -8,27 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mvn_jax._runtime.modes import cast
 from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.values import read_only
 
 _ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
 _WORTH_ALIGNING = 2**14  # bytes
-_ROOM_ON_A_CARD = 1.5  # times the rows, for them and for the pass over them
-
-
-def worth_sending_to_accelerator(n: int, d: int) -> bool:
-    """Whether a GPU would summarize these host rows sooner, transfer and compilation included.
-
-    A value takes about 1 ns to send and d / 400 ns to reduce on a many-core host, and compiling
-    takes seconds. TPUs have no float64. These are estimates from data sheets.
-    """
-    if d < 1024 or n * d * d < 2e12 or jax.default_backend() != "gpu":
-        return False
-    memory = jax.local_devices()[0].memory_stats() or {}
-    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-    return _ROOM_ON_A_CARD * 8 * (n + 8 * d) * d < free
 
 
 def host_device() -> Any:
@@ -38,15 +25,26 @@ def host_device() -> Any:
 
 
 @contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """Compute on known arrays now, apart from any transformation and any mesh of the caller."""
+    with jax.core.eval_context():
+        try:
+            no_mesh = jax.set_mesh(None)
+        except ValueError:  # JAX refuses that under a named axis, as in `shard_map`
+            no_mesh = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+        with no_mesh:
+            yield
+
+
+@contextlib.contextmanager
 def eagerly(device: Any) -> Iterator[None]:
     """Compute at once on this device, in whatever precision the arrays have, and let NaN pass.
 
     No float64 JAX array made here may escape: with x64 off, it would be rounded.
     """
     with (
-        jax.core.eval_context(),
+        at_once(),
         jax.enable_x64(True),
-        jax.set_mesh(None),
         jax.default_device(device),
         jax.debug_nans(False),
         jax.debug_infs(False),
@@ -144,14 +142,15 @@ def float_type_of(data: Any) -> Any:
 
 
 def send_home(tree: PyTree, home: Home | None) -> PyTree:
-    """Host results as the data came: JAX arrays at `home`, or else NumPy."""
+    """Host results as the data came: JAX arrays at `home`, or else read-only NumPy arrays."""
     leaves, structure = jax.tree.flatten(tree)
     places = [j for j, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.floating)]
-    arrays = [leaves[j] for j in places]
+    arrays = [leaves[place] for place in places]
     if home is None:
-        arrays = [array[()] if array.flags.writeable else array.copy()[()] for array in arrays]
+        arrays = read_only([array[()] for array in arrays])  # without axes, it becomes a scalar
     else:
-        with jax.set_mesh(None), jax.default_device(home.device), np.errstate(over="ignore"):
+        with at_once(), jax.default_device(home.device), np.errstate(over="ignore"):
             arrays = jax.device_put(cast(arrays, home.dtype), home.sharding)
-    sent = dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))
-    return jax.tree.unflatten(structure, sent.values())
+    for place, array in zip(places, arrays, strict=True):
+        leaves[place] = array
+    return jax.tree.unflatten(structure, leaves)

@@ -17,9 +17,9 @@ GAPS = np.vstack([ROWS[:100], with_gaps(ROWS[100:], 0.2)])
 REGRESSION = mvn.models.diagonal(mean=mvn.Linear(["a"], intercept=True))
 
 
-def outcome(data, model=None):
+def outcome(data, model=None, **options):
     try:
-        fit = mvn.fit(data, model)
+        fit = mvn.fit(data, model, **options)
     except ValueError as error:
         return str(error)
     return [int(fit.n), np.asarray(fit.cov).tolist()]
@@ -43,6 +43,10 @@ if __name__ == "__main__":
         "no files": outcome([] if process == 1 else ROWS[share]),
         "gaps": outcome(GAPS[share]),
         "bad": outcome(np.full((2, 3), np.inf) if process == 1 else ROWS[share]),
+        "absent file": outcome("absent-share.npy" if process == 1 else ROWS[share]),
+        "bad weights": outcome(ROWS[share], weights=np.full(len(frame), 1 - process)),
+        "bad mask": outcome(ROWS[share], mask=np.ones(frame.shape, [bool, bool, float][process])),
+        "dates": outcome(frame.set_axis(pd.date_range("2020", periods=3), axis=1)),
         "same": outcome(ROWS),
         "local": outcome(mvn.summarize(ROWS, local=True)),
         "global": outcome(

@@ -25,6 +25,7 @@ def test_three_processes_with_unequal_shares_get_the_same_fit():
     for name, rows, tolerance in [
         ("complete", ROWS, 1e-9),
         ("no files", ROWS, 1e-9),
+        ("dates", ROWS, 1e-9),
         ("local", ROWS, 1e-9),
         ("gaps", GAPS, 1e-8),
         ("global", ROWS, 1e-5),
@@ -37,5 +38,9 @@ def test_three_processes_with_unequal_shares_get_the_same_fit():
     assert_close(np.array(first["regression"][1]), mvn.fit(frame, REGRESSION).cov, 1e-8)
     assert 0 < first["exchange"] <= 8 * 3**2
     assert first["bad"].startswith("process 1: the value at row index 0, column 0, is infinite")
+    assert first["absent file"].startswith("process 1: ")
+    assert "absent-share.npy" in first["absent file"]
+    assert first["bad weights"].startswith("process 2: weights must be finite and not negative")
+    assert first["bad mask"].startswith("process 2: mask must be boolean")
     assert "same rows" in first["same"]
     assert first["verdict"] == "global maximum"

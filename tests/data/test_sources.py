@@ -84,7 +84,7 @@ def test_bad_streams_name_the_place():
 def test_a_stream_with_few_patterns_takes_bounded_memory():
     stream = sources.Source(with_gaps(ROWS, 0.2, seed) for seed in range(30))
     state = reader.Reader(Needs(), shortened_size=3000).read(stream.pieces())
-    assert state.used_rows > 80_000
+    assert state.tally.used_rows > 80_000
     assert sum(len(chunk.values) for chunk in state.kept) < 2500
 
 
@@ -93,3 +93,22 @@ def test_weights_in_another_order_than_the_frame_are_refused():
     with pytest.raises(ValueError, match="another order"):
         mvn.closed_form(frame[::-1], weights=weights)
     assert mvn.closed_form(frame[::-1], weights=weights[::-1]).mean.tolist() == [2.0]
+
+
+@pytest.mark.parametrize("length", [10, 1000])  # short chunks wait to be joined; long ones do not
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_an_iterator_may_reuse_the_buffer_that_holds_its_weights(length, share):
+    rows, weights = with_gaps(ROWS, share), 1.0 + 4 * (ROWS[:, 0] > 0)
+
+    def refilled():
+        buffer = np.empty((length, 4))
+        for start in range(0, len(rows), length):
+            buffer[:] = np.c_[rows, weights][start : start + length]
+            yield pd.DataFrame(buffer, columns=list("abcw"), copy=False)
+
+    data = mvn.prepare(refilled(), weights="w")
+    fit, wanted = mvn.fit(data), mvn.fit(rows, weights=weights)
+    assert_close((fit.mean, fit.cov), (wanted.mean, wanted.cov), 1e-8)
+    sampled = data.sample.values[:, 0]
+    seen = ~np.isnan(sampled)
+    assert (data.sample.weights == 1.0 + 4 * (sampled > 0))[seen].all()

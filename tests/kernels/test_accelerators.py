@@ -11,7 +11,6 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample
 from mvn_jax import reference
-from mvn_jax._data import chunks
 from mvn_jax._kernels import layouts, passes
 from tests.support import assert_close
 
@@ -91,11 +90,3 @@ def test_the_accelerator_algorithm_gives_the_right_numbers(n, d):
         1e-12,
     )
     assert_close(jax.jit(mvn.closed_form)(rows).cov, np.cov(rows.T, bias=True), 1e-12)
-
-
-def test_host_rows_sent_to_the_device_come_back_as_float64(monkeypatch):
-    monkeypatch.setattr(chunks, "worth_sending_to_accelerator", lambda n, d: True)
-    rows = sample(300, 4)
-    cov = mvn.closed_form(rows).cov
-    assert type(cov) is np.ndarray
-    assert_close(cov, np.cov(rows.T, bias=True), 1e-14)

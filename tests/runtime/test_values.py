@@ -1,0 +1,38 @@
+"""Nothing that the caller does to a returned array changes a result."""
+
+import copy
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import mvn_jax as mvn
+from benchmarks.data import sample
+
+ROWS = sample(30, 3)
+
+
+def arrays_of(result, *names):
+    parts = [result, *(getattr(result, name) for name in names)]
+    return [leaf for leaf in jax.tree.leaves(parts) if isinstance(leaf, np.ndarray)]
+
+
+@pytest.mark.parametrize(
+    "passed", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_the_arrays_of_results_are_read_only(passed):
+    fit = mvn.fit(ROWS, history=True)
+    np.testing.assert_allclose(fit.cov, np.cov(ROWS.T, bias=True), atol=1e-8)  # now it is kept
+    arrays = [
+        *arrays_of(passed(fit), "mean", "cov", "sd", "corr", "scale_tril"),
+        *arrays_of(passed(mvn.verify(ROWS, fit, quick=True))),
+    ]
+    assert len(arrays) > 10 and not any(array.flags.writeable for array in arrays)
+
+
+def test_errors_and_closed_forms_are_read_only():
+    errors, estimate = mvn.standard_errors(ROWS, mvn.fit(ROWS)), mvn.closed_form(ROWS)
+    for array in (errors.mean, errors.cov, errors.params["mean"], estimate.mean, estimate.cov):
+        with pytest.raises(ValueError, match="read-only"):
+            array *= 2
