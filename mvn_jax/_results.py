@@ -77,6 +77,10 @@ class Fit(Value):
     identify. `test` is the likelihood-ratio test against no structure, or None where that fit has
     no closed form. `zero_variances` names what ran to a boundary (a Heywood case).
 
+    With `reml`, `log_likelihood` is the restricted one. `shrinkage` is the strength, or None. After
+    it `log_likelihood` is the plain one at the estimates, and there is no `aic` or `bic`. Neither
+    kind of fit has a `test`, and `history` and `maxima` hold the objective that it maximized.
+
     `n` is the total weight. `rows_used`, `empty_rows`, `missing_cells` and `patterns` are counts
     that ignore the weights; `patterns` is None for traced gaps.
 
@@ -148,12 +152,22 @@ class Fit(Value):
     def converged(self) -> Scalar:
         return self.status == Status.CONVERGED.value
 
+    @property
+    def shrinkage(self) -> Scalar | None:
+        return self._model and self._model.shrinkage
+
+    @property
+    def reml(self) -> bool:
+        return self._model is not None and self._model.reml
+
     @_on_demand
     def aic(self) -> Scalar:
+        self.check_unshrunk("AIC and BIC")
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
     @_on_demand
     def bic(self) -> Scalar:
+        self.check_unshrunk("AIC and BIC")
         return self.n_parameters * namespace(self.n).log(self.n * 1.0) - 2 * self.log_likelihood
 
     @property
@@ -174,6 +188,13 @@ class Fit(Value):
         places = np.flatnonzero(self._boundary)
         names = self._model.boundary_names(self.params, self.columns) if len(places) else []
         return tuple(names[place] for place in places)
+
+    def check_unshrunk(self, what: str) -> None:
+        if self.shrinkage is not None:
+            raise ValueError(
+                f"{what} do not hold after shrinkage, which biases the estimates and leaves them "
+                "fewer degrees of freedom than parameters. Use held-out rows, or shrinkage=0"
+            )
 
     def check_single(self, what: str) -> None:
         if not is_single(self, self.status):

@@ -34,6 +34,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         self,
         model: mvn.Model | None = None,
         *,
+        shrinkage: float | str = 0.0,
         assume_centered: bool = False,
         store_precision: bool = True,
         tol: float | None = None,
@@ -41,6 +42,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         starts: int | None = None,
     ) -> None:
         self.model = model
+        self.shrinkage = shrinkage
         self.assume_centered = assume_centered
         self.store_precision = store_precision
         self.tol = tol
@@ -68,7 +70,19 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         chunk = Chunk(rows, None, epsilon, None if names is None else tuple(names))
         model = self.model or mvn.models.unstructured()
         model = model.centred() if self.assume_centered else model
-        return mvn.fit(chunk, model, tol=self.tol, max_steps=self.max_steps, starts=self.starts)
+        return mvn.fit(
+            chunk,
+            model,
+            shrinkage=self.shrinkage,
+            tol=self.tol,
+            max_steps=self.max_steps,
+            starts=self.starts,
+        )
+
+    @property
+    def shrinkage_(self) -> float:
+        """The strength that was used, as "oas" chose it."""
+        return float(self.result_.shrinkage or 0)
 
     @property
     def covariance_(self) -> np.ndarray:

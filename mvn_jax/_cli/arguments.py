@@ -16,6 +16,10 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(name for name in next(csv.reader([text], skipinitialspace=True), []) if name)
 
 
+def strength(text: str) -> float | str:
+    return "oas" if text.lower() == "oas" else float(text)
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="mvn-jax",
@@ -132,6 +136,14 @@ def _fitting() -> argparse.ArgumentParser:
         metavar="A,B",
         help="regress on these columns, with an intercept",
     )
+    add(
+        "--shrinkage",
+        type=strength,
+        default=0.0,
+        metavar="S",
+        help="pull the covariance toward a multiple of the identity: a number in [0, 1), or oas",
+    )
+    add("--reml", action="store_true", help="maximize the restricted likelihood")
     add("--optimizer", metavar="NAME", help=OPTIMIZERS)
     add(
         "--starts",

@@ -144,12 +144,16 @@ def _optimizer(arguments: argparse.Namespace) -> Any:
 def _fit(source: Input, arguments: argparse.Namespace, optimizer: Any) -> "mvn.Fit":
     """Raises if there is no maximum; a fit that only fell short is returned, to be shown."""
     note(f"Computing on the {source.dataset.device.upper()} in {source.dataset.precision}.")
-    options = {"max_steps": arguments.max_steps, "starts": arguments.starts}
+    options = {
+        name: getattr(arguments, name) for name in ("max_steps", "starts", "shrinkage", "reml")
+    }
     history = bool(getattr(arguments, "plot", None))
     try:
         return mvn.fit(
             source.dataset, source.model, optimizer=optimizer, history=history, **options
         )
+    except mvn.NoMaximumError as error:
+        raise mvn.NoMaximumError(str(error).replace("in shrinkage=", "in --shrinkage ")) from None
     except mvn.ConvergenceError as error:
         if error.fit.params is None:
             raise
@@ -164,10 +168,11 @@ def _test_with_gaps(source: Input, result: "mvn.Fit") -> Any:
     )
     if result.model == "unstructured" or not result.converged or not is_worth_it:
         return None
+    if result.shrinkage is not None:
+        return None
     try:
-        return mvn.compare(
-            result, mvn.fit(source.dataset, mvn.models.unstructured(mean=source.mean))
-        )
+        free = mvn.models.unstructured(mean=source.mean)
+        return mvn.compare(result, mvn.fit(source.dataset, free, reml=result.reml))
     except ValueError:  # it has no maximum, or no more parameters
         return None
 
@@ -210,8 +215,8 @@ def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, 
         "sd",
         "params",
         "log_likelihood",
-        "aic",
-        "bic",
+        "shrinkage",
+        "reml",
         "n_parameters",
         "steps",
         "status",
@@ -238,6 +243,8 @@ def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, 
         "left_out": source.table.left_out if source.table else {},
         "covariates": ["intercept", *source.mean.design] if source.mean else [],
         **{name: getattr(result, name) for name in of_fit + matrices},
+        "aic": result.aic if result.shrinkage is None else None,
+        "bic": result.bic if result.shrinkage is None else None,
         "maxima": [{name: getattr(peak, name) for name in peaks} for peak in result.maxima],
         **{name: getattr(report, name) for name in of_report},
         **source.profile(),

@@ -6,12 +6,15 @@ from mvn_jax._arrays import labels
 from mvn_jax._results import Comparison, Fit
 from mvn_jax._runtime.placement import to_host
 from mvn_jax._status import Status
+from mvn_jax.models._linear import Regression
+from mvn_jax.models._means import Mean
 
 
 def compare(restricted: Fit, full: Fit) -> Comparison:
     """The likelihood-ratio test of `restricted` against `full`, a model that contains it.
 
-    Both must be fitted to the same data, though in any order of the rows and the columns.
+    Both must be fitted to the same data, though in any order of the rows and the columns. Fits by
+    REML must also have the same mean, with its design in the same order.
 
     >>> import mvn_jax as mvn
     >>> rows = [[0, 1], [1, 0], [2, 4], [3, 3]]
@@ -20,11 +23,19 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
     """
     for name, result in [("restricted", restricted), ("full", full)]:
         result.check_single("compare")
+        result.check_unshrunk("likelihood-ratio tests")
         if not result.converged:
             raise ValueError(f"the {name} fit did not converge: {Status(int(result.status))}")
     if not _same_data(restricted, full):
         raise ValueError(
             "the two fits are not of the same data: their rows, columns or gaps differ"
+        )
+    if restricted.reml != full.reml:
+        raise ValueError("one fit is by REML and the other is not; give both the same reml=")
+    if full.reml and not _same_mean(restricted._model.mean, full._model.mean):
+        raise ValueError(
+            "REML fits with different means are fits to different contrasts of the data, and "
+            "cannot be compared. Use errors.test, or reml=False; or give both the same design"
         )
     df = int(full.n_parameters) - int(restricted.n_parameters)
     if df <= 0:
@@ -40,6 +51,16 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
             "or the full fit is only a local maximum (try starts=)"
         )
     return Comparison.of(gain, df)
+
+
+def _same_mean(one: Mean, other: Mean) -> bool:
+    if not (isinstance(one, Regression) and isinstance(other, Regression)):
+        return type(one) is type(other)
+    if one.intercept != other.intercept or (one.design is None) != (other.design is None):
+        return False
+    if one.design is None:  # the covariates are columns of the data
+        return set(one.names or ()) == set(other.names or ())
+    return np.array_equal(one.design, other.design, equal_nan=True)
 
 
 def _same_data(one: Fit, other: Fit) -> bool:

@@ -12,7 +12,7 @@ from mvn_jax._display import error_table
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._results import Comparison, Fit
 from mvn_jax._runtime import placement
-from mvn_jax._runtime.modes import cast, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import cast, is_single, is_staging, is_traced, namespace, plain_rules
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import Local, flatten, unflatten
 from mvn_jax._solve.spread import pulled_back
@@ -99,7 +99,7 @@ class StandardErrors(NamedTuple):
         return placement.send_home(results, home)
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.fit.status):
+        if not is_single(self, self.fit.status):
             return f"StandardErrors(params={self.params!r}, ...)"
         return error_table.errors_text(self.fit, self.params)
 

@@ -18,15 +18,17 @@ from mvn_jax._inference.information import (
 )
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._results import Fit, Report
-from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import is_traced, namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import python_or_program
 from mvn_jax._runtime.types import Array, PyTree, Scalar
+from mvn_jax._solve.curvature import Spectrum
 from mvn_jax._solve.local import Local, flatten
-from mvn_jax._solve.problem import Given, pose_at
+from mvn_jax._solve.problem import Given, Problem, pose_at
 from mvn_jax._solve.spread import spread_along
 from mvn_jax._status import Verdict
 from mvn_jax._verify import examined
 from mvn_jax.models._base import Bound
+from mvn_jax.models._built_in import Step
 
 MAX_PARAMETERS = 6000
 # A sandwich error is a spread of the rows' scores. So many rows give one, whatever the model.
@@ -66,24 +68,21 @@ def standard_errors(
     with problem.scope():
         report, local, spectrum = examined(problem, fit)
         holds = report.verdict <= Verdict.LOCAL_MAXIMUM.code
-        if not problem.is_traced and not holds:
-            raise _no_maximum(checks.with_names(report, problem, fit, local, spectrum))
+        _check_maximum(report, problem, fit, local, spectrum)
         if information == "sandwich":
             rows = problem.model.marginals.rows
             has_rows = (rows > fit.n_parameters) | (rows >= _ENOUGH_ROWS)
-            if not problem.is_traced and not has_rows:
-                raise _too_few_rows(int(rows), int(fit.n_parameters))
+            _check_rows(has_rows, rows, fit.n_parameters)
             holds = holds & has_rows
         # The coordinates are only a means, but the errors have derivatives in all the rest.
         model = problem.model
         local = dataclasses.replace(local, params=problem.point, gaussian=model.gaussian)
         if report.gap is not None:  # at a closed form, both kinds of information invert by hand
-            spreads, steps = _by_hand(problem.data, local, holds)
+            spreads, steps = _by_hand(model, problem.data, local, holds)
         else:
             _check_size(local)
             spreads, steps = _by_autodiff(model, problem.data, local, holds, kind=information)
-        if not problem.is_traced and not np.isfinite(steps).all():
-            raise ValueError(f"the {information} information is singular here")
+        _check_regular(steps, information)
         mean, cov, params = problem.home(spreads)
         return StandardErrors(mean, cov, params, fit, Uncertainty(model, local, steps))
 
@@ -95,6 +94,7 @@ def _check_arguments(data: object, fit: Fit, information: str) -> None:
         )
     if not isinstance(fit, Fit):
         raise TypeError(f"standard errors need a Fit, not {type(fit).__name__}")
+    fit.check_unshrunk("standard errors")
     if information == "sandwich" and isinstance(data, Dataset) and data.shape[0] is None:
         raise ValueError(
             "sandwich errors need each row, and prepare has reduced these. Give standard_errors "
@@ -111,31 +111,49 @@ def _check_size(local: Local) -> None:
         )
 
 
-def _no_maximum(report: Report) -> ValueError:
-    return ValueError(
+@where_known
+def _check_maximum(
+    report: Report, problem: Problem, fit: Fit, local: Local, spectrum: Spectrum
+) -> None:
+    if report.verdict <= Verdict.LOCAL_MAXIMUM.code:
+        return
+    report = checks.with_names(report, problem, fit, local, spectrum)
+    raise ValueError(
         f"standard errors need a maximum, but the verdict is '{report.verdict}'. Check that "
         f"these are the data and weights of the fit, and that the model is identified\n{report}"
     )
 
 
-def _too_few_rows(rows: int, parameters: int) -> ValueError:
-    return ValueError(
+@where_known
+def _check_regular(steps: Array, information: Information) -> None:
+    if not np.isfinite(steps).all():
+        raise ValueError(f"the {information} information is singular here")
+
+
+@where_known
+def _check_rows(has_rows: Scalar, rows: Scalar, parameters: Scalar) -> None:
+    if has_rows:
+        return
+    raise ValueError(
         f"too few rows for sandwich errors, which come from how the rows differ: {parameters} "
         f"parameters take at least {min(parameters + 1, _ENOUGH_ROWS)} independent rows, not "
-        f"{rows}. Use the 'observed' information"
+        f"{int(rows)}. Use the 'observed' information"
     )
 
 
-def _by_hand(data: Data, local: Local, holds: Scalar) -> tuple[Spreads, Array]:
+def _by_hand(model: Bound, data: Data, local: Local, holds: Scalar) -> tuple[Spreads, Array]:
     """The textbook formulas for complete rows and no structure. The steps are a diagonal."""
     root = local.params.covariance
     xp, dtype = namespace(root, holds), root.dtype
-    scale = xp.where(holds, data.n**-0.5, np.nan).astype(dtype)
+    # REML spends a row on the mean.
+    counts = Step(data.n, data.n - 1 if model.reml else data.n)
+    scales = Step(*(xp.where(holds, count**-0.5, np.nan).astype(dtype) for count in counts))
     sd = linalg.row_norms(root)
     corr = linalg.times_transpose(root / sd[:, None])
-    of_mean = scale * sd * local.information.mean
-    of_cov = scale * xp.outer(sd, sd) * xp.sqrt(1 + corr**2)
-    steps = scale * xp.maximum(flatten(local.information), 1).astype(dtype) ** -0.5
+    of_mean = scales.mean * sd * local.information.mean
+    of_cov = scales.covariance * xp.outer(sd, sd) * xp.sqrt(1 + corr**2)
+    pairs = zip(scales, local.information, strict=True)
+    steps = flatten([scale / xp.sqrt(xp.maximum(own, 1).astype(dtype)) for scale, own in pairs])
     return Spreads(of_mean, of_cov, {"mean": of_mean, "cov": of_cov}), steps
 
 

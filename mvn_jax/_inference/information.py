@@ -85,6 +85,7 @@ def _expected_product(local: Local, data: Data, direction: Flat) -> Flat:
 
     Take rows that equal their mean, and make the mean and the covariance linear in the step. The
     Hessian is then minus the information in the mean, and plus the information in the covariance.
+    The Hessian of REML's term is just what the restricted likelihood has less of the latter.
     """
     at_zero = dataclasses.replace(data, values=jnp.zeros_like(data.values), sums=None)
     origin, direction = control.varying_like((local.here(data), direction), ())
@@ -97,7 +98,7 @@ def _expected_product(local: Local, data: Data, direction: Flat) -> Flat:
 
     def surrogate(step: Flat) -> Array:
         mean_change, cov_change = change(step)
-        in_cov = at_zero.log_likelihood(jnp.zeros_like(mean), Dense(cov + cov_change))
+        in_cov = at_zero.objective(jnp.zeros_like(mean), Dense(cov + cov_change))
         return (at_zero.log_likelihood(mean_change, Dense(cov)) - in_cov) / data.n
 
     return jax.jvp(jax.grad(surrogate), (origin,), (direction,))[1]

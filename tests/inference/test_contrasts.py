@@ -100,3 +100,15 @@ def test_markers_choose_the_loading_that_is_one():
     assert_close(last, first / first[2], 1e-7)
     with pytest.raises(ValueError, match="markers must give"):
         mvn.models.factor(np.eye(2), markers=[0, 0])
+
+
+def test_the_zero_means_of_a_matrix_are_no_parameters(tmp_path):
+    (path := tmp_path / "matrix.csv").write_text("a,b,c,d\n1\n.5,1\n.4,.45,1\n.35,.3,.4,1\n")
+    table = mvn.read(path, n=100)
+    factor, free = mvn.fit(table, mvn.models.factor(1)), mvn.fit(table)
+    regression = mvn.fit(table, mvn.models.unstructured(mean=mvn.Linear(["a"], intercept=True)))
+    assert [fit.n_parameters for fit in (factor, free, regression)] == [8, 10, 9]
+    assert factor.test.df == mvn.compare(factor, free).df == 2
+    assert mvn.verify(table, free).verdict == "global maximum"
+    for fit in (free, regression):
+        assert not re.search("mean|intercept", str(mvn.standard_errors(table, fit)))
