@@ -13,8 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mvn_jax._io.notation import AMBIGUOUS, BLANK, NUMBERS, PADDING, SPACERS, number_pattern
-from mvn_jax._io.source import CellBlock, FileSource, RowError
+from mvn_jax._io.source import BadRow, CellBlock, FileSource
 from mvn_jax._io.text import Message, option, quoted
+
+_CAST = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
 
 
 class ArrowSource(FileSource):
@@ -26,40 +28,37 @@ class ArrowSource(FileSource):
                 if self.kinds[j] == BLANK and cells.type == pa.string():
                     self.kinds[j] = self.notation.kind(as_utf8(cells).to_pylist())
                 elif self.kinds[j] == BLANK:
-                    values = self._convert(cells, np.empty(len(cells)), j, block.start)
+                    values = self.numbers(block._replace(cells=pa.table([cells], [""])), [j])
                     self.kinds[j] = BLANK if np.isnan(values).all() else NUMBERS
             if all(self.kinds[j] != BLANK for j in columns):
                 return
 
-    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
-        values = np.empty((len(block.cells), len(columns)), order="F")
+    def convert(self, block: CellBlock, columns: Sequence[int]) -> tuple[np.ndarray, list[BadRow]]:
+        values, bad = np.empty((len(block.cells), len(columns)), order="F"), []
         for out, cells, column in zip(values.T, block.cells.columns, columns, strict=True):
-            self._convert(cells, out, column, block.start)
-        return values
+            if any(is_kind(cells.type) for is_kind in _CAST):
+                _copy(cells.cast(pa.float64(), safe=False), out)
+            else:  # Decimals too, which are rounded correctly only by way of text.
+                bad += self._parse(cells, out, column, block.start)
+            self.notation.blank_codes(out, stored_as(cells.type))
+        return values, bad
 
-    def _convert(
+    def _parse(
         self, cells: pa.ChunkedArray, out: np.ndarray, column: int, start: int
-    ) -> np.ndarray:
-        if pa.types.is_decimal(cells.type):  # Only by way of text is it rounded correctly.
-            _copy(cells.cast(pa.string()).cast(pa.float64()), out)
-        elif is_numeric(cells.type) or pa.types.is_boolean(cells.type):
-            _copy(cells.cast(pa.float64(), safe=False), out)
-        else:
-            self._parse(cells, out, column, start)
-        self.notation.blank_codes(out, stored_as(cells.type))
-        return out
-
-    def _parse(self, cells: pa.ChunkedArray, out: np.ndarray, column: int, start: int) -> None:
+    ) -> list[BadRow]:
+        decimal, thousands = self.notation.decimal, self.notation.thousands
+        if pa.types.is_decimal(cells.type):
+            decimal = "."
         try:
             cells = cells.cast(pa.string())
         except pa.ArrowException:
-            where = self.cell(start, column)
-            raise ValueError(f"{where}: it holds no numbers. Leave the column out.") from None
-        decimal, thousands = self.notation.decimal, self.notation.thousands
+            out[:] = np.nan
+            return [BadRow(start, column, "it holds no numbers.", "Leave the column out.")]
         if decimal != "," and (decimal or not matches(cells, AMBIGUOUS).any()):
             with suppress(pa.ArrowInvalid):  # Most columns need no cleaning.
                 cells[:64].cast(pa.float64())  # A cast does not stop at its first failure.
-                return _copy(cells.cast(pa.float64()), out)
+                _copy(cells.cast(pa.float64()), out)
+                return []
 
         # This byte is a no-break space in every Windows code page, and Excel puts it in numbers.
         cells = pc.utf8_trim(pc.replace_substring(as_utf8(cells), r"\xa0", " "), PADDING)
@@ -67,18 +66,13 @@ class ArrowSource(FileSource):
         if not decimal and (doubtful := matches(cells, AMBIGUOUS)).any():
             self._check_marks(cells, doubtful, column, start)
         gaps = matches(cells, "|".join(map(re.escape, self.notation.gap_words)))
-        bad = ~(good | gaps | _flags(cells.is_null()))
-        if bad.any():
-            row = int(bad.argmax())
-            problem, remedy = self.notation.complaint(cells[row].as_py())
-            raise RowError(
-                self, start + row, f"{self.cell(start + row, column)}: {problem}", remedy
-            )
+        bad = np.flatnonzero(~(good | gaps | _flags(cells.is_null())))[:1].tolist()
         parsed, plain = np.empty(good.sum()), cells.filter(from_numpy(good))
         plain = pc.replace_substring_regex(plain, f"[{thousands}{SPACERS}]", "")
         plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-")
         _copy(plain.cast(pa.float64()), parsed)
         out[good], out[~good] = parsed, np.nan
+        return [BadRow(start + i, column, *self.notation.complaint(cells[i].as_py())) for i in bad]
 
     def _check_marks(
         self, cells: pa.ChunkedArray, doubtful: np.ndarray, column: int, start: int
@@ -89,7 +83,7 @@ class ArrowSource(FileSource):
         if not (matches(cells, f".*[{cell[-4]}].*") & ~doubtful).any():
             doubt = f"{quoted(cell)} is ambiguous. If its mark is for decimals, use "
             same, other = option(decimal=cell[-4]), option(decimal=".,".replace(cell[-4], ""))
-            where = f"{self.cell(start + row, column)}: "
+            where = f"{self.where(start + row, column)}: "
             raise ValueError(Message(where, doubt, same, " and if for thousands, use ", other))
 
 
@@ -104,10 +98,6 @@ def as_utf8(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def stored_as(kind: pa.DataType) -> np.dtype:
     return np.dtype(f"f{kind.byte_width}" if pa.types.is_floating(kind) else float)
-
-
-def is_numeric(kind: pa.DataType) -> bool:
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
 
 
 def from_numpy(vector: np.ndarray) -> pa.Array:

@@ -14,17 +14,17 @@ import pyarrow.csv
 
 from mvn_jax._io.arrow import ArrowSource, matches
 from mvn_jax._io.evidence import JUDGED
-from mvn_jax._io.layout import (
+from mvn_jax._io.layout import find_layout
+from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX, is_number
+from mvn_jax._io.separators import (
     Row,
-    find_layout,
-    first_row_question,
     is_filler,
     split_lines,
     split_rows,
+    squeeze,
+    without_comments,
 )
-from mvn_jax._io.notation import BLANK, NUMBERS, ROW_INDEX, is_number
-from mvn_jax._io.separators import squeeze, without_comments
-from mvn_jax._io.source import CellBlock, RowError, ahead, block_bytes, unique_names
+from mvn_jax._io.source import BadRow, CellBlock, RowError, ahead, block_bytes, unique_names
 from mvn_jax._io.text import Message, legible, option, quoted
 
 LONGEST_LINE = 16_000_000  # Bytes. 100,000 numbers with all their digits take 2,600,000.
@@ -46,16 +46,17 @@ class DelimitedSource(ArrowSource):
         lines = self._look_at(whole=False)
         if self.layout.is_triangle:  # Only its last row tells the width.
             lines = self._look_at(whole=True)
-        layout, notation = self.layout, self.notation
-        self.preamble = "".join(lines[: layout.data_line]) or "\ufeff" * (lines[0][0] == "\ufeff")
+        layout = self.layout
         self.is_triangle, self.first_rows = layout.is_triangle, layout.sample
+        self.header_lines = header_lines = layout.header_lines
+        self.preamble = "".join(lines[: header_lines.stop]) or "\ufeff" * (lines[0][0] == "\ufeff")
         self.least_rows = sum(any(map(str.strip, row)) for row in layout.sample)
         self._block_size = max(1 << 20, 512 * layout.width, 32 * max(map(len, lines)))
         self._keys = [str(j) for j in range(layout.width)]
 
         header = layout.header or [""] * layout.width
         columns = list(zip(*layout.sample, strict=True)) or [()] * layout.width
-        self.names, self.kinds = unique_names(header), list(map(notation.kind, columns))
+        self.names, self.kinds = unique_names(header), list(map(self.notation.kind, columns))
         for j in range(layout.width) if layout.header else [layout.width - 1]:
             if not header[j].strip() and not "".join(columns[j]).strip():
                 self.kinds[j] = "empty"
@@ -64,14 +65,14 @@ class DelimitedSource(ArrowSource):
         if layout.header and not header[0].strip() and self.kinds[0] not in (BLANK, "empty"):
             self.kinds[0] = ROW_INDEX
         numeric = [c for c, kind in zip(columns, self.kinds, strict=True) if kind == NUMBERS]
-        self.notation = notation.with_marks_of(numeric, layout.separator)
+        self.notation = self.notation.with_marks_of(numeric, layout.separator)
 
-        if not all(is_filler(line.lstrip("\ufeff")) for line in lines[: layout.title_lines]):
-            self.notes.append(f"{self.label}: the table begins on line {layout.title_lines + 1}")
+        if not all(is_filler(line.lstrip("\ufeff")) for line in lines[: header_lines.start]):
+            self.notes.append(f"{self.label}: the table begins on line {header_lines.start + 1}")
         if layout.header is None:
             self.notes.append(f"{self.label}: no header, so the first row is data")
-        if (levels := layout.data_line - layout.title_lines) > 1:
-            self.notes.append(f"{self.label}: the names are joined from {levels} lines")
+        if len(header_lines) > 1:
+            self.notes.append(f"{self.label}: the names are joined from {len(header_lines)} lines")
         if self.notation.decimal == ",":
             self.notes.append(f"{self.label}: commas are read as decimal marks")
         if any(legible(name) != name for name in header):
@@ -83,8 +84,9 @@ class DelimitedSource(ArrowSource):
         skip = self.reading.skip or 0
         for piece, _ in self._pieces(_SAMPLE_BYTES):
             lines += split_lines(piece)
-            size = sum(map(len, lines[skip:]))
-            if not whole and (len(lines) - skip >= _SAMPLE_LINES or size > _LARGEST_SAMPLE):
+            if whole or len(lines) <= skip:
+                continue
+            if len(lines) >= skip + _SAMPLE_LINES or sum(map(len, lines[skip:])) > _LARGEST_SAMPLE:
                 break
         if 4 * sum(line.count("\0") for line in lines) > len(lines):
             raise ValueError(self._misread(f"{self.label} is not Parquet, .npy or", "utf-16"))
@@ -95,11 +97,6 @@ class DelimitedSource(ArrowSource):
         except ValueError as error:
             raise ValueError(Message(f"{self.label} ", error.args[0])) from None
         return lines
-
-    def doubt_first_row(self, what: str) -> None:
-        text, layout = " ".join(self.first_rows[0]), self.layout
-        question = first_row_question(text, what, layout.title_lines, layout.data_line)
-        raise ValueError(Message(f"{self.label} ", question.args[0]))
 
     def _misread(self, subject: str, other: str = "cp1252") -> Message:
         problem = f"{subject} {self.reading.encoding.upper()} text. Name its encoding, as in "
@@ -163,7 +160,7 @@ class DelimitedSource(ArrowSource):
             if limit and start + _count(piece, "\n") + _count(piece, "\r") >= limit:
                 lines = split_lines(piece)
                 last = next(islice(self._rows(lines), limit - start - 1, None), None)
-                piece = _bytes("".join(lines[: last and last.stop]))
+                piece = _bytes("".join(lines[: last.stop])) if last else piece
             table = None if verbatim else self._as_numbers(piece, columns)
             if table is None:
                 # Arrow can report a ragged row only if it is valid text.
@@ -173,13 +170,10 @@ class DelimitedSource(ArrowSource):
             if b'"' in piece and len(table) != _count(piece, "\n"):
                 self._check_quotes(table, start)
             yield CellBlock(table.select([self._keys[j] for j in columns]), start, share)
-            start, ending = start + len(table), (ending + piece[-_SAMPLE_BYTES:])[-_SAMPLE_BYTES:]
+            start, ending = start + len(table), _last_lines(ending + piece[-_SAMPLE_BYTES:])
             if start == limit:
                 break
-        rows = [
-            row.cells
-            for row in self._rows(split_lines(b"".join(ending.splitlines(True)[-JUDGED:])))
-        ]
+        rows = [row.cells for row in self._rows(split_lines(ending))]
         numbered = enumerate(rows, start - len(rows))
         self.last_rows = {i: cells for i, cells in numbered if len(cells) == self.layout.width}
 
@@ -214,12 +208,12 @@ class DelimitedSource(ArrowSource):
         except pa.ArrowInvalid:
             row = ragged[-1]
         index = start + row.number - len(ragged)
-        where = f"{self.label}, {self.place(index)}"
         if _OPEN_QUOTE.search(_bytes(row.text)):
-            raise ValueError(f"{where}: {quoted(row.text)} has a quote that is never closed.")
+            problem = f"{quoted(row.text)} has a quote that is never closed."
+            raise ValueError(f"{self.where(index)}: {problem}")
         found = f"{row.expected_columns} columns, but {quoted(row.text)} has {row.actual_columns}"
         remedy = "Correct it, write NA in its gaps, or quote cells that hold the separator."
-        raise RowError(self, index, f"{where}: the table has {found}. ", remedy)
+        raise RowError(self, BadRow(index, None, f"the table has {found}.", remedy))
 
     def _split(self, piece: bytes, on_ragged: Callable | None = None, **options: Any) -> pa.Table:
         # Only a single thread can number the ragged rows, and it can take a row of any length.
@@ -253,23 +247,28 @@ class DelimitedSource(ArrowSource):
                     parts = line.rstrip("\r\n").split(None if self.layout.aligned else separator)
                     if len(parts) == self.layout.width > 1 and any(map(is_number, parts)):
                         problem = f"the cell runs on into the row {quoted(line.strip())}."
-                        raise ValueError(f"{self.cell(start + row, j)}: {problem} Close its quote.")
+                        raise ValueError(
+                            f"{self.where(start + row, j)}: {problem} Close its quote."
+                        )
 
     def _rows(self, lines: Iterable[str]) -> Iterator[Row]:
         for row in split_rows(lines, self.layout.separator):
             if len(row.cells) == self.layout.width or not self._is_padding("".join(row.cells)):
                 yield row
 
-    def place(self, row: int) -> str:
+    def line(self, row: int) -> int | None:
         """Empty lines and line breaks in cells are not rows, so a line has to be looked up."""
         lines = (line for piece, _ in self._data(verbatim=False) for line in split_lines(piece))
         found = row < _MOST_ROWS_SEARCHED and next(islice(self._rows(lines), row, None), None)
-        line = f" (line {self.layout.data_line + found.start + 1})" if found else ""
-        return super().place(row) + line
+        return self.layout.header_lines.stop + found.start + 1 if found else None
 
 
 def _line_start(text: bytes, position: int) -> int:
     return text.rfind(b"\n", 0, position) + 1 or text.rfind(b"\r", 0, position) + 1
+
+
+def _last_lines(text: bytes) -> bytes:
+    return b"".join(text.splitlines(keepends=True)[-JUDGED:])
 
 
 def _count(text: bytes | memoryview, character: str) -> int:

@@ -9,12 +9,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from mvn_jax._io.notation import Notation, is_date, is_number
+from mvn_jax._io.text import Message, option
 
 DOUBT, CERTAIN = 3, 5  # Below the first, a row is data. Between them, the user has to say.
 JUDGED = 50  # Rows and columns that a row is compared with.
 LABEL = DOUBT  # A label alone raises the question, and more evidence settles it.
+_ROUNDER, _IN_ORDER = 2.5, 1.5  # Neither of these raises it alone.
+_YEARS = np.arange(1900, 2101)
 _FEW = 5  # Rows. Beside fewer, any value may look far out.
 _POWERS = 10.0 ** np.arange(6, -13, -1)
+
+
+def header_option(lines: range, more: int) -> Message:
+    """For a header on these lines, and on so many more."""
+    return option(**{"skip": lines.start} if lines.start else {}, header=len(lines) + more)
+
+
+def header_question(lines: range) -> Message:
+    """The two readings of the line that follows these lines of names."""
+    header, data = header_option(lines, 1), header_option(lines, 0)
+    return Message("Use ", header, " if it is a header, or ", data, " if it is data.")
 
 
 def is_label(cell: str, column: Sequence[str], notation: Notation) -> bool:
@@ -32,20 +46,21 @@ def names_evidence(row: list[str], below: list[list[str]], notation: Notation) -
     pairs = list(zip(row, columns, strict=False))
     labels = {cell for cell, column in pairs if is_label(cell, column, notation)}
     is_corner = bool(columns) and not row[0].strip() and _is_index(columns[0], notation)
-    evidence = LABEL + 2 * (len(labels) + is_corner - 1) if labels or is_corner else 0
-    numeric = [
-        (cell, *rest) for cell, rest in pairs if is_number(cell) and any(map(is_number, rest))
-    ]
-    has_gap = any(cell.strip() and notation.is_gap(cell) for cell in row[1:])
-    if has_gap or len({cells[0] for cells in numeric}) < min(2, len(row)):
-        return evidence  # Names differ, but a starting value or a code for a gap may repeat.
+    count = len(labels) + is_corner
+    evidence = 0 if not count else LABEL if count == 1 else CERTAIN
+    numeric = [(cell, *column) for cell, column in pairs if is_number(cell)]
+    numeric = [cells for cells in numeric if any(map(is_number, cells[1:]))]
+    if not numeric or any(cell.strip() and notation.is_gap(cell) for cell in row[1:]):
+        return evidence
     notation = notation.with_marks_of(numeric, ";")
     values, decimals = np.transpose([list(map(notation.parse, cells)) for cells in numeric])
-    are_fractions = len(numeric) > 1 and not decimals[0].any() and decimals[1:].all()
-    if (is_corner or are_fractions) and (values[0] == np.arange(len(numeric))).all():
-        return CERTAIN  # A frame without names, as pandas writes it.
-    with np.errstate(all="ignore"):
-        return evidence + _of_numbers(values[0], values[1:], decimals)
+    is_unnamed_frame = (values[0] == np.arange(len(numeric))).all() and not decimals[0].any()
+    has_index = not row[0] and len(set(columns[0])) == len(columns[0])
+    if is_unnamed_frame and (is_corner or has_index or (len(numeric) > 1 and decimals[1:].all())):
+        return CERTAIN
+    if len(set(values[0])) < min(2, len(row)):  # A starting value or a code for gaps may repeat.
+        return evidence
+    return evidence + _numbers_evidence(values[0], values[1:], decimals)
 
 
 def _is_index(column: Sequence[str], notation: Notation) -> bool:
@@ -54,32 +69,49 @@ def _is_index(column: Sequence[str], notation: Notation) -> bool:
     return are_keys or [cell.strip() for cell in column] in counters
 
 
-def _of_numbers(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) -> float:
+@np.errstate(all="ignore")
+def _numbers_evidence(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) -> float:
     """Heavy tails put rows far out, so that counts for little unless they are round or regular."""
     low, high, count = np.fmin.reduce(below), np.fmax.reduce(below), len(row)
     digit = 10.0 ** -np.fmax.reduce(decimals[1:])
-    widths = np.sort(np.maximum(low - row, row - high) / (high - low + digit))[(count - 1) // 2]
-    distance = int(widths > 1) + int(widths > 100) if len(below) >= _FEW else 0
-    as_round = (decimals[1:] <= decimals[0].max()).sum(axis=0) + 0.5
-    rounder = _digits(as_round / (np.isfinite(below).sum(axis=0) + 1)) >= DOUBT
-
     chances = _chances(row, below, digit)
-    are_years = ((row >= 1900) & (row <= 2100) & (row % 1 == 0)).all()
-    years = _digits(100 * chances / np.minimum(digit, 1)) if are_years and count > 1 else 0
-    steps, span = np.diff(row), np.ptp(row)
-    in_order = count > 1 and ((steps > 0).all() or (steps < 0).all())
-    alike = (np.diff(below) * steps > 0).all(axis=1)
-    alike &= np.abs(np.log2(np.ptp(below, axis=1) / span)) <= 1
-    order = 0.0
-    if in_order and (distance or alike.mean() < 0.5):
-        order = 1.5 + (distance and count > 5) if distance or count > 2 else 0
-        if np.allclose(steps, steps[0]):  # Two values foretell the rest, and 0 or 1 all but one.
-            free = int(row[0]) if steps[0] == 1 and row[0] in (0, count > 2) else 2
-            order = max(order, _digits(chances[free:]) + (not free and count > 2))
-    evidence = distance + 2.5 * rounder + years + order
-    return min(evidence, DOUBT) if row.tolist() == [0, 1] else evidence  # It may be a start.
+    if count == 1 and row[0] == 0 == decimals[0, 0]:  # pandas' name for a series, or a start.
+        return min(_digits(chances), DOUBT)
+
+    # By how many widths of their columns most of the values lie outside them.
+    outside = np.sort(np.maximum(low - row, row - high) / (high - low + digit))[(count - 1) // 2]
+    distance = int(outside > 1) + int(outside > 100) if len(below) >= _FEW else 0
+    as_round = (decimals[1:] <= decimals[0].max()).sum(axis=0)
+    is_rounder = _digits((as_round + 0.5) / (np.isfinite(below).sum(axis=0) + 1)) >= DOUBT
+    evidence = distance + _ROUNDER * is_rounder
+    if count > 1 and np.isin(row, _YEARS).all():
+        evidence += _digits(chances / digit * len(_YEARS) / 2)
+
+    steps = np.diff(row)
+    if count == 1 or not ((steps > 0).all() or (steps < 0).all()):
+        return evidence
+    run_alike = (np.diff(below) * steps > 0).all(axis=1)
+    span_alike = np.abs(np.log2(np.ptp(below, axis=1) / np.ptp(row))) <= 1
+    is_typical = (run_alike & span_alike).mean() >= 0.5 and not distance
+    if is_typical and not is_rounder:
+        return evidence
+    order = _IN_ORDER + (distance > 0 and count > 5) if distance or count > 2 else 0
+    evidence += max(order, _steps_evidence(row, chances))
+    may_be_a_start = (is_typical and outside <= 0) or row.tolist() == [0, 1]
+    return min(evidence, DOUBT) if may_be_a_start else evidence
 
 
+def _steps_evidence(row: np.ndarray, chances: np.ndarray) -> float:
+    """With even steps, two values foretell the others; in 1, 2, 3, one does."""
+    counter = np.arange(len(row))
+    if (row == counter).all():
+        return _digits(chances) + (len(row) > 2)  # pandas writes these more often than anyone.
+    if len(row) > 2 and (row == counter + 1).all():
+        return _digits(chances[1:])
+    return _digits(chances[2:]) if np.allclose(np.diff(row), row[1] - row[0]) else 0
+
+
+@np.errstate(all="ignore")
 def summary_evidence(
     row: np.ndarray, statistic: np.ndarray, others: np.ndarray, count: int, epsilon: np.ndarray
 ) -> tuple[float, bool]:
@@ -88,17 +120,22 @@ def summary_evidence(
     half = np.isfinite(row).sum() / 2
     if not half or (error <= 0.5 + size / 100).sum() < half:
         return 0, False
+    is_large = size > 1.5 * largest
     # Totals may have fewer digits than their rows. Those were rounded too, after they were added.
     resolution = _last_digit(np.vstack([others, row])).min(axis=0)
-    digit = np.minimum(np.where(size > 1.5 * largest, _last_digit(row), resolution), 1)
+    digit = np.minimum(np.where(is_large, _last_digit(row), resolution), 1)
     addends = np.where(digit < 1, np.minimum(count * digit / 2, size / 1000), 0)
     exact = error <= digit / 2 + addends + 4 * epsilon * size + 1e-12 * largest
-    close = exact | ((size > (1.5 if exact.any() else 2.5) * largest) & (error < size / 100))
+    # A series that doubles comes near its sums by itself.
+    stands_out = is_large if exact.any() else size > 2.5 * largest
+    close = exact | (stands_out & (error < size / 100))
     telling = close & (close.sum() >= half) & (row != 0) & ~(others == row).any(axis=0)
     evidence = _digits(_chances(row, others, np.maximum(resolution, 2 * error))[telling])
     # Several rows are tried, and one that is like the rest in size matches most easily.
-    large = (size > 1.5 * largest)[telling].sum()
-    evidence += -2 if not large else large > 1
+    if not is_large[telling].any():
+        evidence -= 2
+    elif is_large[telling].sum() > 1:
+        evidence += 1
     return max(evidence, 0), exact.sum() == 2 * half
 
 

@@ -31,7 +31,7 @@ def write_filled(
         for block in source.blocks(range(len(source.names)), verbatim=True):
             cells = block.cells
             cells = cells[:, columns] if isinstance(cells, np.ndarray) else cells.select(columns)
-            values = source.numbers(block._replace(cells=cells), columns)
+            values, _ = source.convert(block._replace(cells=cells), columns)
             # Totals stay as they are, and so does a row that only its weight of zero let pass.
             kept = np.isinf(values).any(axis=1)
             kept |= block.start + np.arange(len(values)) >= source.end

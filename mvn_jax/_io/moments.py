@@ -1,6 +1,5 @@
 """Files that hold moments and no rows: a covariance or correlation matrix, or a stored summary."""
 
-import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from mvn_jax._io.text import Message, option
 
 _TEXT_ROUNDING = 1e-13  # A computed matrix may differ from its mirror image in the last digits.
 _MOST_EXTRAS = 4  # Rows or columns beside a matrix, such as these:
-_EXTRAS = {"mean": "m|means?|average", "sd": "sd|std|stddev|stdev", "n": "n"}
+_EXTRAS = {"n": "n"} | dict.fromkeys(["m", "mean", "means", "average"], "mean")
+_EXTRAS |= dict.fromkeys(["sd", "std", "stddev", "stdev"], "sd")
 
 
 class Moments(NamedTuple):
@@ -53,6 +53,8 @@ def take_matrix(source: FileSource, n: int) -> Matrix:
     source.kinds = ["beside the matrix" if kind == NUMBERS else kind for kind in source.kinds]
     for j in matrix.columns:
         source.kinds[j] = NUMBERS
+    used = " and ".join(["matrix", *(name for name in ("mean", "sd") if name in matrix.extras)])
+    source.notes.append(f"{source.label}: read as the {used} of {len(matrix.values):,} variables")
     return matrix
 
 
@@ -100,42 +102,44 @@ def _find_matrix(source: FileSource, least_triangle: int) -> Matrix | None:
     numeric = [j for j, kind in enumerate(source.kinds) if kind in (NUMBERS, BLANK)]
     if not numeric or source.least_rows > len(numeric) + _MOST_EXTRAS:
         return None
-    labels = [cells[0].strip() for cells in source.first_rows if numeric[0]]
-    extra_rows = _extras(labels, source.names)
-    extra_columns = _extras(source.names, labels) if labels else {}
-    inner = [j for j in numeric if j not in extra_columns.values()] or numeric
+    labels = {i: cells[0].strip() for i, cells in enumerate(source.first_rows) if numeric[0]}
+    names = {j: source.names[j] for j in numeric}
+    extra_rows, extra_columns = _extras(labels, names), _extras(names, labels) if labels else {}
+    inner = [j for j in numeric if j not in extra_columns] or numeric
     rounding = max(_TEXT_ROUNDING, 4 * source.epsilon(numeric).max())
     for columns in inner[:3], inner:  # A corner rules out most wide tables, at little cost.
         table, rows = np.empty((0, len(columns))), np.arange(0)
         for block in source.blocks(columns):
             table = np.concatenate([table, source.numbers(block, columns)])
-            rows = np.delete(
-                np.arange(len(table)), [i for i in extra_rows.values() if i < len(table)]
-            )
-            filled = table[rows][~np.isnan(table[rows]).all(axis=1)]
-            if len(filled) > len(inner) + _MOST_EXTRAS or not _is_symmetric(filled, rounding):
+            rows = np.setdiff1d(np.arange(len(table)), list(extra_rows))
+            filled = rows[~np.isnan(table[rows]).all(axis=1)]
+            too_long = len(filled) > len(inner) + _MOST_EXTRAS
+            if too_long or not _is_symmetric(table[filled], rounding):
                 return None
+
     places = np.arange(len(inner))
-    if len(rows) != len(places) or not np.isnan(table[rows].diagonal()).all():
-        rows = rows[~np.isnan(table[rows]).all(axis=1)]
-        places = places[~np.isnan(table[rows]).all(axis=0)]
+    has_blank_diagonal = len(rows) == len(places) and np.isnan(table[rows].diagonal()).all()
+    if len(rows) and not has_blank_diagonal:
+        rows, places = filled, places[~np.isnan(table[rows]).all(axis=0)]
     d, surplus = min(len(rows), len(places)), abs(len(rows) - len(places))
-    square = table[np.ix_(rows := rows[:d], places := places[:d])]
+    rows, places = rows[:d], places[:d]
+    square = table[np.ix_(rows, places)]
     values = _completed(square, least_triangle)
     if values is None or not _is_symmetric(values, rounding):
         return None
-    are_correlations = d > 2 and (square.diagonal() == 1).all() and (values % 1).any()
-    if surplus > (_MOST_EXTRAS if are_correlations and np.abs(values).max() == 1 else 0):
-        return None
-    if np.isnan(square).any() and (np.abs(values) < 1).all():
-        # These may be the correlations beside a diagonal that was left out.
-        above = rows[0] and rows[0] - 1 not in extra_rows.values()
-        is_shifted = labels and labels[rows[0]] == source.names[inner[1]]
-        if above or is_shifted or len(inner) > len(places):
+    # Only correlations are plain enough to be told from rows or columns without a known name.
+    if surplus or "" in [*extra_rows.values(), *extra_columns.values()]:
+        has_ones = d > 2 and (square.diagonal() == 1).all() and np.abs(values).max() == 1
+        if not (has_ones and (values % 1).any() and surplus <= _MOST_EXTRAS):
             return None
-    extras = {name: table[i, places] for name, i in extra_rows.items() if i < len(table)}
-    for name, j in extra_columns.items():
-        extras[name] = np.concatenate([source.numbers(b, [j]) for b in source.blocks([j])])[rows, 0]
+    if np.isnan(square).any() and (np.abs(values) < 1).all():  # Its diagonal may be left out.
+        below_empty_row = rows[0] > 0 and rows[0] - 1 not in extra_rows
+        if below_empty_row or len(inner) > d or labels.get(rows[0]) == names[inner[1]]:
+            return None
+    extras = {name: table[i, places] for i, name in extra_rows.items() if i < len(table)}
+    for j, name in extra_columns.items():
+        column = np.concatenate([source.numbers(block, [j]) for block in source.blocks([j])])
+        extras[name] = column[rows, 0]
     return Matrix(values, [inner[j] for j in places], extras)
 
 
@@ -150,13 +154,17 @@ def _completed(square: np.ndarray, least_triangle: int) -> np.ndarray | None:
     return values if is_whole else None
 
 
-def _extras(labels: list[str], across: list[str]) -> dict[str, int]:
-    """Where the means and the like are. A variable of such a name is on both sides."""
+def _extras(labels: dict[int, str], across: dict[int, str]) -> dict[int, str]:
+    """The rows or columns that are no variables, as those are on both sides, and what they hold."""
+    variables = set(across.values())
+    others = {
+        i: label.lower().replace(".", "") for i, label in labels.items() if label not in variables
+    }
+    are_all_here = len(variables) > 2 and variables <= set(labels.values())
     return {
-        name: i
-        for name, pattern in _EXTRAS.items()
-        for i, label in enumerate(labels[: len(across) + _MOST_EXTRAS])
-        if re.fullmatch(pattern, label.replace(".", ""), re.I) and label not in across
+        i: _EXTRAS.get(word, "")
+        for i, word in others.items()
+        if word in _EXTRAS or (are_all_here and word)
     }
 
 

@@ -135,10 +135,10 @@ class Notation:
         elif _FORMATTED.fullmatch(cell):
             cause = "is not a plain number"
             remedy = Message(
-                "Save the file without thousands separators, currency or percent signs"
+                "Use plain digits, without thousands separators, currency or percent signs"
             )
         leave_out = Message(", or leave the column out with ", option(exclude=[...]), ".")
-        return f"{quoted(cell)} {cause}. ", Message(remedy, leave_out)
+        return f"{quoted(cell)} {cause}.", Message(remedy, leave_out)
 
 
 def _may_be_thousands(column: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ from tokenize import TokenError
 import numpy as np
 
 from mvn_jax._io.notation import NUMBERS
-from mvn_jax._io.source import CellBlock, FileSource, block_bytes, unique_names
+from mvn_jax._io.source import BadRow, CellBlock, FileSource, block_bytes, unique_names
 
 
 class NpySource(FileSource):
@@ -37,10 +37,10 @@ class NpySource(FileSource):
             window = self._map()[start : min(start + step, rows)]
             yield CellBlock(window if everything else window[:, columns], start, start / rows)
 
-    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
+    def convert(self, block: CellBlock, columns: Sequence[int]) -> tuple[np.ndarray, list[BadRow]]:
         values = np.array(block.cells, float, order="F")  # Column statistics are faster this way.
         self.notation.blank_codes(values, self._stored_as)
-        return values
+        return values, []
 
     def epsilon(self, columns: Sequence[int]) -> np.ndarray:
         return np.full(len(columns), float(np.finfo(self._stored_as).eps))

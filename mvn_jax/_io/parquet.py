@@ -9,10 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mvn_jax._io.arrow import ArrowSource, is_numeric, stored_as
+from mvn_jax._io.arrow import ArrowSource, stored_as
 from mvn_jax._io.notation import BLANK, NUMBERS
 from mvn_jax._io.source import CellBlock, block_bytes, unique_names
 from mvn_jax._io.text import listing, printable, quoted
+
+_NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_null)
+_OTHER_KINDS = {
+    "booleans": pa.types.is_boolean,
+    "dates": pa.types.is_temporal,
+    "categories": pa.types.is_dictionary,
+    "lists or records": pa.types.is_nested,
+}
 
 
 class ParquetSource(ArrowSource):
@@ -108,12 +116,8 @@ def _varying_columns(metadata: pq.FileMetaData) -> set[str]:
 
 
 def _kind(kind: pa.DataType, varies: bool) -> str:
-    if is_numeric(kind) or pa.types.is_null(kind):
-        return NUMBERS if varies else BLANK
-    if pa.types.is_boolean(kind):
-        return "booleans"
-    if pa.types.is_temporal(kind):
-        return "dates"
-    if pa.types.is_dictionary(kind):
-        return "categories"
-    return "lists or records" if pa.types.is_nested(kind) else "text"
+    for name, is_kind in _OTHER_KINDS.items():
+        if is_kind(kind):
+            return name
+    is_numeric = any(is_kind(kind) for is_kind in _NUMERIC)
+    return "text" if not is_numeric else NUMBERS if varies else BLANK

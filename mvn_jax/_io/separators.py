@@ -1,6 +1,8 @@
 """What stands between the cells of a text file: one character, or runs of blanks."""
 
+import csv
 import re
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from statistics import mode
 from typing import NamedTuple
@@ -13,8 +15,14 @@ from mvn_jax._io.notation import Notation, is_number
 _CELLS_JUDGED, _CHARACTERS_JUDGED, _LEAST_LINES = 50, 1 << 18, 5
 _SPACE = np.uint8(ord(" "))
 _QUOTED = r'"(?<![^,;|\s]")(?:[^"]++|"")*+"'  # A quote counts only where a cell may begin.
-_COMMENT = r"(?<![^\r\n])#(?!\w|[^\r\n]*[,;|\t][+-]?[\d.]+[,;|\t\r\n])[^\r\n]*"
+_COMMENT = r"(?<![^\r\n]) *(?:```|#(?!\w|[^\r\n]*[,;|\t][+-]?[\d.]+[,;|\t\r\n]))[^\r\n]*"
 _DECIMAL_COMMA = re.compile(r" *[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)? *")
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    start: int  # It takes up lines[start:stop].
+    stop: int
 
 
 class Split(NamedTuple):
@@ -24,6 +32,30 @@ class Split(NamedTuple):
     rows: int  # That have the commonest width, and a header that is within a cell of it.
     digits: int  # In the cells that are numbers.
     header_fits: bool
+
+
+def is_filler(line: str) -> bool:
+    """Whether a line is blank, or DOS's end of a file."""
+    return not line.strip(" \r\n\x1a")
+
+
+def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader, start = csv.reader(lines, delimiter=separator), 0
+    while True:
+        limit = csv.field_size_limit(2**31 - 1)  # It is shared with all other code in the process.
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        if cells:
+            yield Row(cells, start, reader.line_num)
+        start = reader.line_num
+
+
+def split_lines(text: bytes) -> list[str]:
+    return [line.decode(errors="surrogateescape") for line in text.splitlines(keepends=True)]
 
 
 def find_separator(lines: list[str], notation: Notation) -> tuple[str, bool]:
@@ -96,8 +128,8 @@ def _holds_columns(cell: str) -> bool:
 
 
 def without_comments(lines: bytes) -> bytes:
-    """Empty the lines that begin with `#`, unless that begins a word or labels a row of numbers."""
-    if b"#" not in lines or not re.search(rb"#\W", lines):
+    """Empty comments and Markdown's fences. A `#` may also begin a word, or a row's label."""
+    if not (b"#" in lines or b"`" in lines) or not re.search(rb"#\W|```", lines):
         return lines
     return re.sub(f"({_QUOTED})|{_COMMENT}".encode(), rb"\1", lines)
 

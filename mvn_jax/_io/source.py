@@ -29,12 +29,20 @@ class Reading(NamedTuple):
     rows: int | None
 
 
-class RowError(ValueError):
+class BadRow(NamedTuple):
     """A row that cannot be read, perhaps because the table has ended above it."""
 
-    def __init__(self, source: "FileSource", row: int, problem: str, remedy: str) -> None:
-        super().__init__(Message(problem, remedy))
-        self.source, self.row, self.problem, self.remedy = source, row, problem, remedy
+    row: int
+    column: int | None
+    problem: str
+    remedy: str
+
+
+class RowError(ValueError):
+    def __init__(self, source: "FileSource", bad: BadRow) -> None:
+        self.source, self.bad = source, bad
+        self.problem = f"{source.where(bad.row, bad.column)}: {bad.problem} "
+        super().__init__(Message(self.problem, bad.remedy))
 
 
 class CellBlock(NamedTuple):
@@ -61,6 +69,7 @@ class FileSource:
         self.end = sys.maxsize  # The first row of totals, if a pass has found one.
         self.first_rows: list[list[str]] = []  # The cells of text,
         self.last_rows: dict[int, list[str]] = {}  # and after a pass those of its end.
+        self.header_lines: range | None = None  # Of text.
         self.is_triangle = False  # Each row is a cell longer than the one before.
         self.look()
 
@@ -74,22 +83,27 @@ class FileSource:
         """These columns in blocks of rows. Text may come as numbers already, unless `verbatim`."""
         raise NotImplementedError
 
-    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
-        """The cells as a new float64 array, with NaN in the gaps."""
+    def convert(self, block: CellBlock, columns: Sequence[int]) -> tuple[np.ndarray, list[BadRow]]:
+        """The cells as a new float64 array, with NaN in the gaps and for what is no number."""
         raise NotImplementedError
+
+    def numbers(self, block: CellBlock, columns: Sequence[int]) -> np.ndarray:
+        values, bad = self.convert(block, columns)
+        if bad:
+            raise RowError(self, min(bad))
+        return values
 
     def epsilon(self, columns: Sequence[int]) -> np.ndarray:
         """The machine epsilon of the type that each column is stored in."""
         return np.full(len(columns), np.finfo(float).eps)
 
-    def doubt_first_row(self, what: str) -> None:
-        """Ask whether it is data, if an option can say so."""
+    def line(self, row: int) -> int | None:
+        return None
 
-    def place(self, row: int) -> str:
-        return f"row {row + 1}"
-
-    def cell(self, row: int, column: int) -> str:
-        return f"{self.label}, {self.place(row)}, column {quoted(self.names[column])}"
+    def where(self, row: int, column: int | None = None) -> str:
+        line = f" (line {found})" if (found := self.line(row)) else ""
+        cell = "" if column is None else f", column {quoted(self.names[column])}"
+        return f"{self.label}, row {row + 1}{line}{cell}"
 
 
 def block_bytes(width: int) -> int:

@@ -2,10 +2,10 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,19 +58,7 @@ def read(
     Each file has `skip` lines to ignore, `header` lines of names and `rows` rows to read, with
     "." or "," as its `decimal` mark. What is not given is found, or asked for if it is in doubt.
     """
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding)
-    except LookupError:
-        remedy = option(encoding="cp1252")
-        problem = f"There is no encoding {quoted(encoding)}. Name one as in "
-        raise ValueError(Message(problem, remedy, ".")) from None
-    least = {"skip": (skip, 0), "header": (header, 0), "rows": (rows, 1), "n": (n, 2)}
-    for name, (count, low) in least.items():
-        if count is not None and not (isinstance(count, Real) and count >= low and count % 1 == 0):
-            needs = f" takes a whole number, at least {low}, and not {count!r}."
-            raise ValueError(Message(option(**{name: ...}), needs))
-    if decimal not in (None, ".", ","):
-        raise ValueError(Message(option(decimal=...), f" takes '.' or ',', and not {decimal!r}."))
+    _check_options(encoding, decimal, skip=skip, header=header, rows=rows, n=n)
     codes, weighted = _several(missing), [] if weights is None else [weights]
     notation = Notation.given([*codes, *DASHES] if n else codes, decimal)
     reading = Reading(notation, encoding, *(count and int(count) for count in (skip, header, rows)))
@@ -87,7 +75,24 @@ def read(
     return Table(sources, chosen, list(map(str, _several(exclude))), weighted, int(n or 0))
 
 
-def _several(given: Any) -> list[Any]:
+def _check_options(encoding: str, decimal: str | None, **counts: int | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        problem = f"There is no encoding {quoted(encoding)}. Name one as in "
+        raise ValueError(Message(problem, option(encoding="cp1252"), ".")) from None
+    if decimal not in (None, ".", ","):
+        raise ValueError(Message(option(decimal=...), f" takes '.' or ',', and not {decimal!r}."))
+    for name, count in counts.items():
+        least = {"rows": 1, "n": 2}.get(name, 0)
+        if count is not None and not (
+            isinstance(count, Real) and count >= least and count % 1 == 0
+        ):
+            needs = f" takes a whole number, at least {least}, and not {count!r}."
+            raise ValueError(Message(option(**{name: ...}), needs))
+
+
+def _several(given: object) -> list:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
@@ -109,10 +114,7 @@ class Table:
     ) -> None:
         stored = [source for source in sources if isinstance(source, SummarySource)]
         files = [source for source in sources if not isinstance(source, SummarySource)]
-        named: Sequence[FileSource] = [
-            *files,
-            *(source for source in stored if source.labels),
-        ] or stored
+        named = [*files, *(source for source in stored if source.labels)] or list(sources)
         matrix = take_matrix(named[0], n) if n else None
         used, self.left_out = choose_columns(named, columns, exclude, weights)
         self.columns = tuple(used)
@@ -123,7 +125,7 @@ class Table:
                 raise ValueError(f"{source.label} does not match the other files: {counts}")
             self._where[source] = list(range(len(used)))
         first = named[0]
-        self.labels: tuple[Any, ...] | None = self.columns
+        self.labels: tuple[Hashable, ...] | None = self.columns
         if isinstance(first, SummarySource):
             self.labels = first.labels and tuple(first.labels[j] for j in self._where[first])
         self._files, self._stored = ([], stored) if n else (files, stored)
@@ -208,13 +210,13 @@ def _checked(
         for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
             weight = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             problem = f"the weight is {weight}. Weights must be finite and not negative."
-            raise ValueError(f"{source.cell(start + row, columns[-1])}: {problem}")
+            raise ValueError(f"{source.where(start + row, columns[-1])}: {problem}")
     if not finite and (infinite := np.isinf(values)).any():
         if weights is not None:  # A row of weight zero is as good as absent.
             values[infinite] = np.nan
             infinite[weights == 0] = False
         for row, j in np.argwhere(infinite)[:1]:
-            where = source.cell(start + row, columns[j])
+            where = source.where(start + row, columns[j])
             problem = f"{where}: the value is infinite. Correct it, or use "
             raise ValueError(Message(problem, option(missing=["inf", "-inf"]), "."))
     return values, weights

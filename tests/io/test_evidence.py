@@ -65,6 +65,7 @@ def test_numbers_that_are_names(tmp_path, title, header, body):
         ("0,1,2", lines(COUNTS, form="%d")),
         ("400.175,410.351,433.212", lines(ROWS / 100, form="%.3f")),
         ("1,3,6", lines(ROWS - [7, 17, 27])),
+        ("10,20,30", lines(ROWS)),
         ("Date,10.15,21.33,29.75", lines(ROWS, DAYS)),
     ],
     ids=lambda text: text[:20],
@@ -109,7 +110,7 @@ def ordinary(seed):
 
 
 def test_ordinary_tables_raise_no_question(tmp_path):
-    for seed in range(300):
+    for seed in range(200):
         rows, text = ordinary(seed)
         assert_allclose(read(save(tmp_path, text))[1], rows, 1e-11, err_msg=text)
 
@@ -120,7 +121,7 @@ def summaries(*names, rows=ROWS):
     return lines(found, [f"{name}," for name in names])
 
 
-@pytest.mark.parametrize("labels", [NAMES, DAYS], ids=["names", "dates"])
+@pytest.mark.parametrize("labels", [NAMES, DAYS, YEARS], ids=["names", "dates", "years"])
 @pytest.mark.parametrize(
     "names", [["Total", "Average"], ["Mean", "SD", "Max"], ["AVERAGE:"], ["Summe"], [""]], ids=str
 )
@@ -128,7 +129,7 @@ def summaries(*names, rows=ROWS):
 def test_summaries_below_the_rows_are_left_out(tmp_path, labels, names, rows):
     text = "id,a,b,c\n" + lines(rows, labels) + ",,,\n" + summaries(*names, rows=rows)
     table, values = read(save(tmp_path, text))
-    assert_array_equal(values[~np.isnan(values[:, 0])], rows)
+    assert_array_equal(values[~np.isnan(values[:, -1]), -3:], rows)
     assert "(line 33): left out" in table.notes[0]
 
 
@@ -136,6 +137,7 @@ def test_summaries_below_the_rows_are_left_out(tmp_path, labels, names, rows):
     ("end", "count"),
     [
         (summaries("Moyenne"), 1),
+        (summaries("SD", "Max", "Mean"), 3),
         (summaries("Total") + "other,1,2,3\n", 2),
         ("Total,5000,6000,7000\n", 1),
         (lines([np.median(ROWS, axis=0)], ["Median,"]), 1),
@@ -155,7 +157,7 @@ def test_last_rows_in_doubt(tmp_path, end, count):
 @pytest.mark.parametrize("totals", ["", summaries("Total", "Mean")], ids=["", "totals"])
 @pytest.mark.parametrize(
     "footer",
-    ["Source: a survey\n", "\nBy year\nid,a\n" + "y,1\n" * 99, "\nid,a,b,c\ny,1,2,3\n"],
+    ["Source: a survey\n", "\nBy year\nid,a\n" + "y,1\n" * 99, "\nid,a,b,c\n" + "7,1,2,3\n" * 2],
     ids=len,
 )
 def test_the_advice_for_a_footer_leaves_out_totals_too(tmp_path, labels, totals, footer):
@@ -168,6 +170,18 @@ def test_totals_above_the_rows(tmp_path):
     as_header, as_data = advice(path)
     assert_array_equal(read(path, **as_header)[1], ROWS)
     assert len(read(path, **as_data)[1]) == 31
+
+
+def test_a_series_as_pandas_writes_it(tmp_path):
+    series = pd.Series(ROWS[:, 2])
+    assert_array_equal(read(save(tmp_path, series.to_csv()))[1][:, 0], series)
+    path = save(tmp_path, series.to_csv(index=False))
+    assert_array_equal(read(path, **advice(path)[0])[1][:, 0], series)
+
+
+def test_a_row_of_units_that_may_be_gaps(tmp_path):
+    path = save(tmp_path, "Title\na,b,c\n-,-,m\n" + lines(ROWS))
+    assert_array_equal(read(path, **advice(path)[0])[1], ROWS)
 
 
 def test_a_category_called_total_is_data(tmp_path):

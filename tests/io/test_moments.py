@@ -69,6 +69,8 @@ ALONE = {
     "blank diagonal, upper": ",a,b,c\na,,.42,.21\nb,,,.37\nc,,,\n",
     "blank diagonal, whole": "a,b,c\n,.42,.21\n.42,,.37\n.21,.37,\n",
     "unnamed rows below": "1 .42 .21\n.42 1 .37\n.21 .37 1\n10 20 30\n2 3 4\n",
+    "other rows above": ",a,b,c\nMittel,3,2,4\na,1,.42,.21\nb,.42,1,.37\nc,.21,.37,1\n",
+    "other columns": ",MW,a,b,c\na,3,1,.42,.21\nb,2,.42,1,.37\nc,4,.21,.37,1\n",
     "a variable called N": ",N,P,K\nN,1,,\nP,.42,1,\nK,.21,.37,1\n",
 }
 
@@ -130,6 +132,7 @@ def test_other_small_tables_are_rows(tmp_path, content):
         (",a,b\nb,.72,\nc,.55,.75\n", {"n": 9}, "do not make one"),
         (",a,b\na,,\nb,.72,\nc,.55,.75\n", {"n": 9}, "do not make one"),
         (",a,b,c\nb,.72,,\nc,.55,.75,\n", {"n": 9}, "do not make one"),
+        (",a,b,c,d\nb,.7,,,\nc,.5,.7,,\nd,.4,.5,.7,\n", {"n": 9}, "do not make one"),
         ("x,y\n1,2\n2,1\n", {"n": 9}, "not positive semidefinite"),
         ("x,y\n2,1\n1,2\n", {"n": 1}, "at least 2"),
         ("x,y\n2,1\n1,2\n", {"n": 2.5}, "whole number"),

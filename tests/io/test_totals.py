@@ -43,7 +43,7 @@ def test_other_last_rows_are_data(tmp_path, content):
     assert len(read(save(tmp_path, content))[1]) == content.count("\n") - 1
 
 
-@pytest.mark.parametrize("end", ["d,681,62.50\n", "d,680,62.60\n", "d,680,62.50\ne,1,2\n"])
+@pytest.mark.parametrize("end", ["d,681,62.50\n", "d,680,62.70\n", "d,680,62.50\ne,1,2\n"])
 def test_a_row_near_the_sums_is_a_question(tmp_path, end):
     with pytest.raises(ValueError, match=r"row 4 \(line 5\): 'd 68.* may be data.*rows=3"):
         read(save(tmp_path, ROWS + end))
