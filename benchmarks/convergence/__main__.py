@@ -80,7 +80,7 @@ def report(
     result.plot("complete").savefig(folder / "gap.png")
     facts: dict[str, Any] = {"machine": harness.machine(), "records": result.records}
     if rows is None:
-        result.plot("conditioning").savefig(folder / "steps.png")
+        result.plot("conditioning", "steps").savefig(folder / "steps.png")
         facts |= scaling.measure(plan.largest_n, 10 * plan.seeds, folder)
         rows = data.sample(plan.baseline_rows, 16, 100)
     with tqdm(desc="baseline", total=1, disable=None) as bar:

@@ -91,10 +91,22 @@ def _add_benchmark_options(add: Callable[..., object]) -> None:
         help="local, log-cholesky, softplus-cholesky or precision-cholesky; repeat it for several",
     )
     add("--data", dest="files", nargs="+", metavar="FILE", help=f"your own: {FILES}")
-    add("--widths", type=int, nargs="+", metavar="D", help="numbers of columns for the grid")
+    _add_model_options(add)
+    add("--widths", type=int, nargs="+", metavar="D", help="numbers of columns of the seeded data")
+    add("--conditions", type=float, nargs="+", metavar="C", help="their condition numbers")
+    add("--seeds", type=int, metavar="N", help="how many to report; default: 3, or 1 if quick")
     add("--max-steps", type=int, metavar="N", help="for each run; default: 5000, or 1000 if quick")
+    add("--batch-size", type=int, default=32, metavar="N", help="rows in a mini-batch; default: 32")
+    add("--rates", type=float, nargs="+", metavar="R", help="the learning rates to try")
+    add("--gap", type=float, metavar="NATS", help="report the cost of coming so near the maximum")
+    add(
+        "--against",
+        choices=("steps", "evaluations", "seconds"),
+        default="evaluations",
+        help="the cost that the plots show; default: evaluations",
+    )
     add("--json", action="store_true", help="print the records as JSON instead of a table")
-    add("-o", "--output", metavar="FOLDER", help="write the table, JSON and plots there")
+    add("-o", "--output", metavar="FOLDER", help="write the table, JSON, CSV and plots there")
 
 
 def _reading() -> argparse.ArgumentParser:
@@ -119,9 +131,7 @@ def _reading() -> argparse.ArgumentParser:
     return group
 
 
-def _fitting() -> argparse.ArgumentParser:
-    group = argparse.ArgumentParser(add_help=False)
-    add = group.add_argument_group("fitting").add_argument
+def _add_model_options(add: Callable[..., object]) -> None:
     add(
         "--model",
         default="unstructured",
@@ -136,6 +146,12 @@ def _fitting() -> argparse.ArgumentParser:
         metavar="A,B",
         help="regress on these columns, with an intercept",
     )
+
+
+def _fitting() -> argparse.ArgumentParser:
+    group = argparse.ArgumentParser(add_help=False)
+    add = group.add_argument_group("fitting").add_argument
+    _add_model_options(add)
     add(
         "--shrinkage",
         type=strength,

@@ -120,20 +120,24 @@ def benchmark(arguments: argparse.Namespace) -> int:
     optimizers = {text: choices.tunable_optimizer(text) for text in arguments.optimizer}
     if arguments.output:
         os.makedirs(arguments.output, exist_ok=True)
-    data = None
+    has_model = arguments.model != "unstructured" or arguments.covariates
+    data = model = None
     if arguments.files:
-        with inputs.telling(table := inputs.open_table(arguments)):
-            data = mvn.prepare(table)
-    grid = {name: getattr(arguments, name) for name in ("quick", "widths", "max_steps")}
+        source = inputs.read(arguments, inputs.open_table(arguments))
+        data, model = source.dataset, source.model if has_model else None
+    elif has_model:
+        raise ValueError("--model and --covariates are for your own data; name those with --data")
+    names = ("quick", "widths", "conditions", "seeds", "max_steps", "batch_size", "rates", "gap")
+    options = {name: getattr(arguments, name) for name in names}
     result = mvn.benchmark(
-        optimizers or None, arguments.problem, arguments.coordinates, data, **grid
+        optimizers or None, arguments.problem, arguments.coordinates, data, model=model, **options
     )
     print(result.to_json() if arguments.json else result)
     if arguments.output:
         can_plot = importlib.util.find_spec("matplotlib") is not None
-        result.save(arguments.output, plots=can_plot)
+        result.save(arguments.output, plots=can_plot, against=arguments.against)
         plots = "So are the plots." if can_plot else "Plots need the extra mvn-jax[plot]."
-        note(f"The table and JSON are in {arguments.output}. {plots}")
+        note(f"The table, JSON and CSV are in {arguments.output}. {plots}")
     return 0
 
 

@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import signal
@@ -220,6 +221,25 @@ def test_benchmark_takes_a_file_and_optimizers_by_name(run, tmp_path):
     assert muon["gap"] < muon["history"]["gap"][0] and "100%" in err
     assert (tmp_path / "out" / "complete.png").exists()
     assert "cannot load" in run("benchmark", "--optimizer", "mine:light")[2]
+
+
+def test_benchmark_has_a_flag_for_every_argument(run, monkeypatch):
+    calls, signature = [], inspect.signature(mvn.benchmark)
+
+    def benchmark(*positional, **named):
+        calls.append(signature.bind(*positional, **named).arguments)
+        return mvn.Benchmark([])
+
+    monkeypatch.setattr(mvn, "benchmark", benchmark)
+    run(
+        "benchmark", "--widths", 2, 3, "--conditions=1e4", "--seeds=5", "--rates", 0.1, 1, "--gap=2"
+    )
+    run("benchmark", "--data=rows.csv", "--model=ar1", "--batch-size=8")
+    seeded, own = calls
+    wanted = {"widths": [2, 3], "conditions": [1e4], "seeds": 5, "rates": [0.1, 1], "gap": 2}
+    assert seeded.keys() == signature.parameters.keys() and wanted.items() <= seeded.items()
+    assert (own["model"].name, own["batch_size"]) == (mvn.models.ar1().name, 8)
+    assert "--data" in run("benchmark", "--model", "ar1")[2]
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(run, tmp_path):
