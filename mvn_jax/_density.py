@@ -15,8 +15,8 @@ from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._kernels.weights import check_weights, validity
-from mvn_jax._runtime.modes import namespace, plain_rules, stored
-from mvn_jax._runtime.programs import refuse_forked_child
+from mvn_jax._runtime.modes import namespace, stored
+from mvn_jax._runtime.programs import bounded_jit, refuse_forked_child
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._summary import Summary
 from mvn_jax.covariance import Structure, _broadcast, as_structure
@@ -170,14 +170,12 @@ def each_host_row(function: RowFunction, arguments: Arguments) -> Any:
     return _broadcast.each_row(function, residuals, as_structure(matrix, rows.shape[-1], kind))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@plain_rules
+@functools.partial(bounded_jit, static_argnums=(0, 1))
 def _each_row(function: RowFunction, kind: str, *parts: Any) -> Any:
     return stored(_broadcast.each_row(function, *_typed(_per_row_shapes, kind, *parts)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@plain_rules
+@functools.partial(bounded_jit, static_argnums=(0,))
 def _log_likelihood(kind: str, *parts: Any) -> Any:
     residuals, covariance = _typed(_summed_shapes, kind, *parts)
     shape = _broadcast.shape_of(residuals, covariance)
@@ -195,8 +193,7 @@ def _log_likelihood(kind: str, *parts: Any) -> Any:
     return validity(weights) * _broadcast.total(residuals._replace(weights=weights), covariance)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@plain_rules
+@functools.partial(bounded_jit, static_argnums=(2,))
 def _summary_log_likelihood(n: Any, root: Any, kind: str, *parts: Any) -> Any:
     residuals, covariance = _typed(_summary_shapes, kind, *parts)
     if _broadcast.shape_of(residuals, covariance) != (len(root),):

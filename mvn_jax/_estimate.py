@@ -12,6 +12,7 @@ from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.modes import constant, is_traced, namespace, plain_rules
 from mvn_jax._runtime.placement import send_home
+from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.types import Array, Scalar, pytree
 from mvn_jax._solve import failures
 from mvn_jax._status import Status
@@ -74,7 +75,7 @@ def _estimate(summary: Summary) -> tuple[Array, Cholesky, Scalar]:
     return mean, _Formed(root, linalg.times_transpose(root)), status
 
 
-_compiled_estimate = jax.jit(plain_rules(_estimate))
+_compiled_estimate = bounded_jit(_estimate)
 
 
 def _error(status: Status, summary: Summary) -> ValueError:

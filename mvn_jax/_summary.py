@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.moments import checked_moments
 from mvn_jax._arrays.numbers import epsilon_of
 from mvn_jax._io import storage
-from mvn_jax._kernels import linalg, rounding
-from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
+from mvn_jax._kernels import linalg, merging, roots, rounding
+from mvn_jax._kernels.reduce import Reduction
+from mvn_jax._runtime.modes import cast, is_traced, namespace, plain_rules
 from mvn_jax._runtime.types import Matrix, Names, Scalar, Vector, pytree, static
 
 
@@ -36,10 +39,33 @@ class Summary:
     empty_rows: Scalar
     epsilon: Vector  # the machine epsilon of the coarsest type that each column was stored in
     columns: Names = static(default=None)
+    # What rounding has kept out of the first four fields. It is zero until `merge` runs in JAX.
+    lost: Reduction = dataclasses.field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.lost is None:
+            xp, dtype = jnp if is_traced(self.root) else np, self.root.dtype
+            zeros = xp.zeros(self.mean.shape, dtype), xp.zeros(self.root.shape, dtype)
+            object.__setattr__(self, "lost", Reduction(0.0, *zeros, 0.0))
 
     @property
     def cov(self) -> Matrix:
         return linalg.formed(self.root)
+
+    @classmethod
+    def empty(cls, d: int, dtype: DTypeLike | None = None) -> Self:
+        """The summary of no rows, in JAX arrays, with which a loop of `merge` can start.
+
+        >>> float(Summary.empty(3).n)
+        0.0
+        """
+        if not isinstance(d, int | np.integer) or d < 1:
+            raise ValueError(f"d must be a positive number of columns, not {d!r}")
+        dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+        if dtype not in (np.float32, np.float64):
+            raise ValueError(f"a Summary is held in float32 or float64, not {dtype}")
+        zero, epsilon = jnp.zeros((), dtype), jnp.full(d, epsilon_of(dtype), dtype)
+        return cls(zero, jnp.zeros(d, dtype), jnp.zeros((d, d), dtype), zero, 0, epsilon)
 
     @classmethod
     @plain_rules
@@ -70,30 +96,30 @@ class Summary:
         return cls(n, mean, root, n, 0, stored, columns or names)
 
     @plain_rules
-    def merge(self, other: "Summary") -> "Summary":
-        """The summary of both sets of rows. Named columns are matched by name."""
+    def merge(self, other: "Summary", decay: Scalar = 1.0) -> "Summary":
+        """The summary of both sets of rows. Named columns are matched by name.
+
+        The weight of this summary is first multiplied by `decay`, so that old rows fade.
+        """
         self.check_single()
         other.check_single()
+        if np.shape(decay) != () or not (is_traced(decay) or 0 <= float(decay) < np.inf):
+            raise ValueError(f"decay must be a finite number that is not negative, not {decay}")
         other = other.with_columns(self.columns, len(self.mean))
-        xp, n = namespace(self.mean, other.mean), self.n + other.n
-        mine, theirs = (part.n / xp.where(n > 0, n * 1.0, 1) for part in (self, other))
-        gap = other.mean - self.mean
-        stacked = [
-            xp.sqrt(mine) * self.root.T,
-            xp.sqrt(theirs) * other.root.T,
-            xp.sqrt(mine * theirs) * gap[None],
-        ]
-        root = linalg.triangular_root(xp.concatenate(stacked))
-        coarser = xp.maximum(self.epsilon * (mine > 0), other.epsilon * (theirs > 0))
-        return Summary(
-            n,
-            xp.where(mine >= theirs, self.mean + theirs * gap, other.mean - mine * gap),
-            root,
-            self.rows + other.rows,
-            self.empty_rows + other.empty_rows,
-            xp.maximum(coarser, epsilon_of(root.dtype)),
-            self.columns or other.columns,
-        )
+        decay = decay if is_traced(decay) else float(decay)
+        if namespace(self, other, decay) is np:
+            moments, lost, epsilon = _merged_on_host(self, other, decay)
+        else:
+            moments, lost, epsilon = merging.merged(
+                self._running(), other._running(), decay, 1 - decay
+            )
+        empty_rows = self.empty_rows + other.empty_rows
+        return Summary(*moments, empty_rows, epsilon, self.columns or other.columns, lost=lost)
+
+    def _running(self) -> merging.Running:
+        plain = self.unnamed()
+        moments = Reduction(plain.n, self.mean, self.root, plain.rows)
+        return merging.Running(moments, self.lost, self.epsilon)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file, atomically."""
@@ -116,18 +142,39 @@ class Summary:
     def select(self, indices: Sequence[int]) -> "Summary":
         """The summary of these columns, in this order."""
         chosen = np.asarray(indices)
-        return dataclasses.replace(
-            self,
-            mean=self.mean[chosen],
-            root=linalg.triangular_root(self.root[chosen].T),
-            epsilon=self.epsilon[chosen],
-            columns=self.columns and tuple(self.columns[index] for index in indices),
+        root = self.root[chosen]
+        is_host = isinstance(root, np.ndarray)
+        root = linalg.triangular_root(root.T) if is_host else roots.triangulated(root)
+        names = self.columns and tuple(self.columns[index] for index in indices)
+        return Summary(
+            self.n, self.mean[chosen], root, self.rows, self.empty_rows, self.epsilon[chosen], names
         )
 
     def unnamed(self) -> "Summary":
         """Without the names and integer counts that would make `jit` compile again or overflow."""
         n, rows = (x if isinstance(x, jax.Array) else float(x) for x in (self.n, self.rows))
-        return Summary(n, self.mean, self.root, rows, 0.0, self.epsilon)
+        return Summary(n, self.mean, self.root, rows, 0.0, self.epsilon, lost=self.lost)
+
+
+def _merged_on_host(
+    first: Summary, second: Summary, decay: float
+) -> tuple[Reduction, None, Vector]:
+    """In float64, where what rounding loses does not add up to anything."""
+    first, second = cast((first, second), np.float64)
+    kept = first.n if decay == 1 else decay * first.n  # a count stays an integer
+    n = kept + second.n
+    mine, theirs = (kept / n, second.n / n) if n else (0.0, 0.0)
+    gap = second.mean - first.mean
+    mean = first.mean + theirs * gap if mine >= theirs else second.mean - mine * gap
+    stacked = [
+        np.sqrt(mine) * first.root.T,
+        np.sqrt(theirs) * second.root.T,
+        np.sqrt(mine * theirs) * gap[None],
+    ]
+    root = linalg.triangular_root(np.concatenate(stacked))
+    rows = second.rows + (first.rows if decay else 0)
+    coarser = np.maximum(first.epsilon * (mine > 0), second.epsilon * (theirs > 0))
+    return Reduction(n, mean, root, rows), None, np.maximum(coarser, epsilon_of(root.dtype))
 
 
 def _semidefinite_root(cov: np.ndarray, eps: float) -> np.ndarray:

@@ -51,13 +51,9 @@ def _loop(
     n = row_count(per_row)
     needed = count if used is None else jnp.clip(-(-used // size), 1, count)
     function = jax.jit(function, inline=True)  # traced for its shapes, the loop finds it cached
-    place = _index_type(n)
 
     def on_block(index: Any) -> tuple[Any, PyTree, PyTree]:
-        wanted = jnp.asarray(index, place) * place(size)
-        start = jnp.minimum(wanted, place(n - size))
-        skip = None if count * size == n else (wanted - start).astype(jnp.int32)
-        block = jax.tree.map(functools.partial(_rows_at, start, size), per_row)
+        start, skip, block = _block(per_row, size, index)
         sums, values = function(block, shared, skip)
         if skip is not None:
             values = jax.tree.map(
@@ -81,6 +77,31 @@ def _loop(
     compensated = any(count > _PLAIN_SUM_BLOCKS[part.dtype.name] for part in jax.tree.leaves(sums))
     start = (zeros, zeros if compensated else None, joined)
     return control.fori_loop(needed, jax.checkpoint(add, prevent_cse=False), start)[::2]
+
+
+def stack_blocks(
+    function: Callable[[PyTree, Array | None], Array], per_row: PyTree, limit: int
+) -> Array:
+    """`function(block, skip)` for the blocks of `over_blocks`, one result below the other."""
+    count, size = _split(row_count(per_row), limit)
+    if count == 1:
+        return function(per_row, None)
+
+    def on_block(index: Array) -> Array:
+        _, skip, block = _block(per_row, size, index)
+        return function(block, skip)
+
+    return lax.collapse(lax.map(on_block, jnp.arange(count)), 0, 2)
+
+
+def _block(per_row: PyTree, size: int, index: Array | int) -> tuple[Array, Array | None, PyTree]:
+    """Where it starts, how many of its rows belong to the block before, and its rows."""
+    n = row_count(per_row)
+    place = _index_type(n)
+    wanted = jnp.asarray(index, place) * place(size)
+    start = jnp.minimum(wanted, place(n - size))
+    skip = None if n % size == 0 else (wanted - start).astype(jnp.int32)
+    return start, skip, jax.tree.map(functools.partial(_rows_at, start, size), per_row)
 
 
 def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
@@ -162,6 +183,12 @@ def map_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> PyTr
     # With a copy of `shared` each, no batching rule merges the shards into one operand.
     results = jax.vmap(function)(split, jax.tree.map(lambda a: lax.broadcast(a, (shards,)), shared))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
+
+
+def on_every_device(array: Array) -> Array:
+    """A small result of `map_shards`, whole. Along Auto axes the compiler sees to that."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
 
 
 def exceeds(size: Any, limit: int) -> bool:

@@ -15,7 +15,7 @@ from jax import lax
 
 from mvn_jax._kernels.blocks import exceeds, over_blocks
 from mvn_jax._kernels.gradients import joined
-from mvn_jax._kernels.linalg import NARROW, solve_lower
+from mvn_jax._kernels.linalg import NARROW
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime.types import Array, PyTree
 
@@ -39,13 +39,10 @@ class Layout:
         self.d = residuals.rows.shape[1]
         self.block_rows, self.tiles = 256 * max(4, 2**10 // self.d), column_tiles(self.d)
 
-    def whiten(self, rows: Residuals, matrix: Array | None, solve: bool = False) -> list[Array]:
-        """The tiles of z. `matrix` is W, or with `solve` L, or None for z = r."""
+    def whiten(self, rows: Residuals, matrix: Array | None) -> list[Array]:
+        """The tiles of z. `matrix` is W, or None for z = r."""
         if matrix is None:
             return [rows.columns(tile).formed() for tile in self.tiles]
-        if solve:  # from the left: from the right, XLA would copy all rows to column-major order
-            z = solve_lower(matrix, rows.formed().T).T
-            return [z[:, tile] for tile in self.tiles]
         if len(matrix) <= NARROW:  # this fuses with what follows
             terms = (rows.columns(slice(j, j + 1)).formed() * matrix[j] for j in range(len(matrix)))
             return [functools.reduce(jnp.add, terms)]
@@ -56,13 +53,13 @@ class Layout:
         parts = [z[:, t.start :] @ whitener[t, t.start :].T for t in self.tiles]
         return jnp.concatenate(parts, axis=1)
 
-    def moments(self, residuals: Residuals, matrix: Array | None, solve: bool) -> Moments:
+    def moments(self, residuals: Residuals, matrix: Array | None) -> Moments:
         d, (per_row, common), fold = self.d, residuals.split(), self._fold(residuals, matrix)
         common, matrix = _abreast((common, matrix), fold)
 
         def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
             rows = joined(_folded(block, fold), shared[0])
-            tiles = self.whiten(rows, shared[1], solve)
+            tiles = self.whiten(rows, shared[1])
             if skip is not None or block.rows.shape[0] % fold:
                 tiles = [jnp.where(_kept(len(block.rows), skip, fold, d), z, 0) for z in tiles]
             weights = rows.weights
@@ -130,13 +127,13 @@ class AcceleratorLayout(Layout):
         self.d, self.block_rows = residuals.rows.shape[1], self._rows(residuals, copies=2)
         self.tiles = column_tiles(self.d) if self.d >= self._TILED_WIDTH else [slice(None)]
 
-    def moments(self, residuals: Residuals, matrix: Array | None, solve: bool) -> Moments:
+    def moments(self, residuals: Residuals, matrix: Array | None) -> Moments:
         """With a column of ones beside z, a single product gives both sums."""
         d, (per_row, common) = self.d, residuals.split()
-        if d <= (NARROW if matrix is None else self._FUSED_WHITENING) and not solve:
+        if d <= (NARROW if matrix is None else self._FUSED_WHITENING):
             return _in_one_reduction(residuals, matrix)
         if len(self.tiles) > 1:
-            return super().moments(residuals, matrix, solve)
+            return super().moments(residuals, matrix)
 
         def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
             rows, matrix = joined(block, shared[0]), shared[1]
@@ -144,12 +141,12 @@ class AcceleratorLayout(Layout):
             if skip is not None:
                 z = jnp.where(_kept(len(z), skip, 1, d), z, 0)
             if matrix is not None:
-                z = solve_lower(matrix, z.T).T if solve else z @ matrix
+                z = z @ matrix
             return self.product(z if rows.weights is None else rows.weights[:, None] * z, z), None
 
         if matrix is not None:
             matrix = jnp.eye(d + 1, dtype=matrix.dtype).at[:d, :d].set(matrix)
-        copies = 1 + (matrix is not None) + 2 * solve + (residuals.weights is not None)
+        copies = 1 + (matrix is not None) + (residuals.weights is not None)
         limit = self._rows(residuals, max(copies, 1.5) * (d + 1) / d)
         both = over_blocks(on_block, per_row, (common, matrix), limit)[0]
         return both[d, :d], both[:d, :d]

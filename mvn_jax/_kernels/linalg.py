@@ -11,6 +11,7 @@ from scipy.linalg import blas, eigh_tridiagonal, lapack
 
 from mvn_jax._kernels import triangular
 from mvn_jax._runtime.modes import namespace, plain_rules
+from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.threads import serial_unless_large
 from mvn_jax._runtime.types import Array
 
@@ -65,7 +66,7 @@ def formed(root: Float[Array, "*batch d k"]) -> Float[Array, "*batch d d"]:
     return times_transpose(root) if isinstance(root, np.ndarray) else _formed(root)
 
 
-_formed = jax.jit(plain_rules(times_transpose))
+_formed = bounded_jit(times_transpose)
 
 
 def rows_times(rows: Float[Array, "... d"], matrix: Float[Array, "... d k"]) -> Array:

@@ -35,14 +35,11 @@ def whitener_for(rows: Array, scale_tril: Array) -> Array:
     return by_platform(lambda cpu: (invert_by_halves if cpu else invert_lower)(scale_tril), rows).T
 
 
-def moments(residuals: Residuals, matrix: Array | None, solve: bool = False) -> Moments:
-    """sum w z and sum w z z^T. `matrix` is W, or None for z = r.
-
-    With `solve` it is L: substitution is slower, but stable even for a singular factor.
-    """
+def moments(residuals: Residuals, matrix: Array | None) -> Moments:
+    """sum w z and sum w z z^T. `matrix` is W, or None for z = r."""
 
     def kernel(layout: Layout, shard: Residuals, matrix: Array | None) -> PyTree:
-        return layout.moments(shard, matrix, solve), None
+        return layout.moments(shard, matrix), None
 
     return _on_each_shard(kernel, residuals, matrix)[0]
 

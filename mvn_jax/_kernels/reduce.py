@@ -1,48 +1,72 @@
-"""Reduce a JAX array of rows to their mean and the root of their covariance, where it lies."""
+"""Reduce a JAX array of rows to their mean and the root of their covariance, where it lies.
+
+The quick way is the Cholesky factor of the rows' scatter matrix, which squares their condition
+number. Long data are whitened first where that matters. If the factor still cannot be trusted, the
+rows themselves are factored by QR, which is right for any data, singular ones included.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from mvn_jax._kernels import passes, rounding
-from mvn_jax._kernels.blocks import exceeds, map_shards, members_in_turn, over_members, sum_shards
+from mvn_jax._kernels import passes, roots, rounding
+from mvn_jax._kernels.blocks import (
+    by_platform,
+    exceeds,
+    map_shards,
+    members_in_turn,
+    on_every_device,
+    over_members,
+    stack_blocks,
+    sum_shards,
+)
 from mvn_jax._kernels.forms import count_of
 from mvn_jax._kernels.gradients import nonzero
-from mvn_jax._kernels.linalg import cholesky, diagonal, row_norms, times_transpose, whiten
+from mvn_jax._kernels.layouts import Moments
+from mvn_jax._kernels.linalg import (
+    cholesky,
+    diagonal,
+    invert_lower,
+    row_norms,
+    times_transpose,
+    whiten,
+)
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._kernels.triangular import cholesky_change
+from mvn_jax._kernels.triangular import householder, upper_factor
 from mvn_jax._kernels.weights import validity, without_void_rows
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
-from mvn_jax._runtime.types import Array, PyTree
+from mvn_jax._runtime.programs import bounded_jit
+from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, Vector
 
-_MAX_PASSES = 6  # each further pass gains a factor of about 1 / (32 d eps) in condition number
 SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the first pass
 _PILOT_SHARE = 64  # one row in so many, up to `_PILOT_ROWS`, tells how to whiten a long pass
 _PILOT_ROWS = 2048
 _PILOT_COLUMNS = 128  # to factor more, LAPACK wakes its threads, which then slow the pass
+_FACTORED_VALUES = 2**16  # in a block that a CPU factors within its cache
+_FACTORED_SHARE = 16  # the factors of all blocks, or an accelerator's block, are a 16th of the rows
 _FEW_VALUES = 2**12  # in a member of a batch: up to here, `vmap` needs no rule of its own
 _CACHED_VALUES = 2**16  # beyond this, a CPU takes the members in turn
 _SHARED_COLUMNS = 32  # beyond this, the products of all pairs leave the cache
 
 
 class Reduction(NamedTuple):
-    n: Any  # the total weight
-    mean: Any
-    root: Any  # lower triangular, of the covariance with divisor n
-    rows: Any  # of positive weight
+    n: Scalar  # the total weight
+    mean: Vector
+    root: Matrix  # lower triangular, of the covariance with divisor n
+    rows: Scalar  # of positive weight
 
 
-@jax.jit
-@plain_rules
+@bounded_jit
 def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
     """The summary of rows (n, d). It is NaN if one of positive weight is not finite.
 
-    A constant column has exact zeros in its row and its column of the root.
+    A constant column has exact zeros in its row of the root.
     """
     dtype = jnp.result_type(jnp.result_type(rows, float), jnp.float32)
     if weights is None:
@@ -54,46 +78,48 @@ def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
 
 
 class _Pass(NamedTuple):
-    """The moments of the rows after whitening by `basis`."""
+    """What one scatter matrix says of the rows."""
 
-    count: Any
-    mean: Array
-    basis: Array
-    cov: Array
-    scale: Array  # the root mean square, which sets the rounding error of `cov`
-    root: Array  # of the covariance of the rows themselves
-    accurate: Array
+    mean: Vector
+    root: Matrix
+    growth: Scalar  # by how much its Cholesky factor has magnified the rounding errors
+    is_finite: Scalar
+
+    @property
+    def is_final(self) -> Scalar:
+        return (self.growth < rounding.one_pass_limit(self.root.dtype)) | ~self.is_finite
 
 
 @plain_rules
-def _by_passes(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
-    """One pass for most data; more, each whitened by the last, if that was not accurate."""
-
-    def needs_another(last: _Pass) -> Array:
-        return ~last.accurate & (last.count < _MAX_PASSES) & jnp.isfinite(last.scale).all()
-
-    def another(last: _Pass) -> _Pass:
-        basis = last.basis @ _basis(last.cov, last.scale)
-        moments = passes.moments(Residuals(rows, last.mean, None, weights), basis, solve=True)
-        return _judged(n, last.count + 1, last.mean, basis, moments)
-
+def _by_passes(rows: Array, weights: Array | None, n: Array) -> tuple[Vector, Matrix]:
     residuals = Residuals(rows, _sample_mean(rows, weights, n.dtype), None, weights)
-    if passes.is_long(rows) and rows.shape[1] <= _PILOT_COLUMNS:
-        basis, moments, is_stable = _piloted_moments(residuals)
-        first = _judged(n, 1, residuals.mean, basis, moments)
-        first = first._replace(accurate=first.accurate & is_stable)
+    if _most_rank(rows) < rows.shape[1]:
+        return _by_factoring(residuals, n)
+    if not passes.is_long(rows):
+        found = _plain_pass(residuals, n)
+    elif rows.shape[1] <= _PILOT_COLUMNS:
+        found = _piloted_pass(residuals, n)
     else:
-        first = _judged(n, 1, residuals.mean, None, passes.moments(residuals, None))
-    final = control.while_loop(needs_another, another, first)
-    return final.mean, final.root
+        found = _repeated_pass(residuals, n)
+    return control.either(
+        found.is_final,
+        lambda: (found.mean, found.root),
+        lambda: _by_factoring(residuals._replace(mean=found.mean), n),
+    )
 
 
-_batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: _by_passes(*arguments))
+def _most_rank(rows: Array) -> int:
+    """Of their covariance, as far as their shape tells."""
+    length, d = rows.shape
+    return d if jax.export.is_symbolic_dim(length) else max(1, min(length - 1, d))
+
+
+_batchable = jax.custom_batching.custom_vmap(lambda *arguments: _by_passes(*arguments))
 
 
 @_batchable.def_vmap
 @plain_rules
-def _batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, tuple[bool, bool]]:
+def _batch(size: int, batched: PyTree, *arguments: Array) -> tuple[PyTree, tuple[bool, bool]]:
     """Weights alone vary in a bootstrap or a mixture, and may then share one pass."""
     (rows, weights, n), (length, d) = arguments, arguments[0].shape[-2:]
     one = members_in_turn(_by_passes) if exceeds(length * d, _CACHED_VALUES) else _by_passes
@@ -102,8 +128,9 @@ def _batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, tuple[bool, b
         return separately(), (True, True)
     centre = _sample_mean(rows, weights.sum(axis=0), n.dtype)
     moments = passes.moments_by_weights(rows, centre, weights)
-    shared = jax.vmap(lambda n, moments: _judged(n, 1, centre, None, moments))(n, moments)
-    results = control.either(shared.accurate.all(), lambda: (shared.mean, shared.root), separately)
+    shared = jax.vmap(lambda n, moments: _judged(moments, n, centre))(n, moments)
+    is_accurate = (shared.is_final & shared.is_finite).all()
+    results = control.either(is_accurate, lambda: (shared.mean, shared.root), separately)
     return results, (True, True)
 
 
@@ -112,71 +139,150 @@ def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array,
     return (_batchable if exceeds(rows.size, _FEW_VALUES) else _by_passes)(rows, weights, n)
 
 
-def _judged(n: Array, count: Any, centre: Array, basis: Array | None, moments: Any) -> _Pass:
-    offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
-    cov, scale = second - jnp.outer(offset, offset), jnp.sqrt(diagonal(second))
-    root = _root(cov, scale, shifted=count == _MAX_PASSES)
-    identity = jnp.eye(len(cov), dtype=n.dtype)
-    growth = rounding.amplification(root + identity * (scale == 0), scale)
-    accurate = growth < rounding.one_pass_limit(n.dtype)
-    if basis is None:
-        return _Pass(count, centre + offset, identity, cov, scale, root, accurate)
-    return _Pass(count, centre + basis @ offset, basis, cov, scale, basis @ root, accurate)
+def _plain_pass(residuals: Residuals, n: Array) -> _Pass:
+    return _judged(passes.moments(residuals, None), n, residuals.mean)
 
 
-def _piloted_moments(residuals: Residuals) -> tuple[Array, Any, Array]:
-    """A basis from a sample, the moments in it, and whether a product was stable."""
-    rows, centre, (n, d) = residuals.rows, residuals.mean, residuals.rows.shape
-    size = max(min(n // _PILOT_SHARE, _PILOT_ROWS), 4 * d)
+def _piloted_pass(residuals: Residuals, n: Array) -> _Pass:
+    """One pass, which is whitened if a sample of the rows is ill-conditioned."""
+    rows, centre, (length, d) = residuals.rows, residuals.mean, residuals.rows.shape
+    size = max(min(length // _PILOT_SHARE, _PILOT_ROWS), 4 * d)
     sample = map_shards(lambda shard, _: _spaced(shard, size), (rows, residuals.weights), None)
-    limit = rounding.one_pass_limit(centre.dtype)
 
-    def pilot(basis: Array | None) -> tuple[Array, Array]:
-        def on_shard(shard: PyTree, shared: PyTree) -> Array:
-            z = Residuals(shard[0], shared[0], None, shard[1]).formed()
-            z = z if shared[1] is None else whiten(shared[1], z)
-            return (z.T if shard[1] is None else z.T * shard[1]) @ z
+    def pilot(basis: Matrix | None) -> tuple[Matrix, Vector]:
+        def on_shard(shard: PyTree, shared: PyTree) -> Matrix:
+            (rows, weights), (centre, basis) = shard, shared
+            z = Residuals(rows, centre, None, weights).formed()
+            z = z if basis is None else whiten(basis, z)
+            return (z.T if weights is None else z.T * weights) @ z
 
         scatter = sum_shards(on_shard, sample, (centre, basis))
         scale = jnp.sqrt(diagonal(scatter))
-        return _basis(scatter, scale), scale
-
-    def plain() -> Any:
-        return jnp.eye(d, dtype=centre.dtype), passes.moments(residuals, None), True
-
-    def whitened() -> Any:
-        basis = rough @ pilot(rough)[0]
-        inverse = passes.whitener_for(rows, basis)
-        # The rounding of each column, into z and back. Substitution would cancel it.
-        spread = row_norms(basis)
-        growth = row_norms(basis * row_norms(inverse.T * spread)) / spread
-        return basis, passes.moments(residuals, inverse), growth.max() < limit**2
+        shift = 32 * d * rounding.epsilon(scale.dtype)  # just enough for a factor to exist
+        return _with_unit_pivots(_root(scatter, scale, shift)), scale
 
     rough, scale = pilot(None)
-    return control.either(rounding.amplification(rough, scale) < limit, plain, whitened)
+    is_plain = rounding.amplification(rough, scale) < rounding.one_pass_limit(n.dtype)
+
+    def refined() -> _Frame:
+        basis = rough @ pilot(rough)[0]
+        return _Frame.of(basis, passes.whitener_for(rows, basis))
+
+    frame = control.either(is_plain, lambda: _Frame.plain(rough), refined)
+    moments = control.either(
+        ~frame.whitens,
+        lambda: passes.moments(residuals, None),
+        lambda: passes.moments(residuals, frame.whitener),
+    )
+    return _judged(moments, n, centre, frame.basis)
 
 
-def _root(cov: Array, scale: Array, shifted: Any) -> Array:
-    """The Cholesky factor. If `shifted`, of a matrix just enough larger for one to exist."""
-    d, safe = len(cov), jnp.where(scale > 0, scale, 1)
-    shift = jnp.where(shifted, 32 * d * rounding.epsilon(cov.dtype), 0).astype(cov.dtype)
-    padding = jnp.where(scale > 0, shift, 1) * jnp.eye(d, dtype=cov.dtype)
-    return scale[:, None] * cholesky((cov / jnp.outer(safe, safe) + padding) / (1 + shift))
+def _repeated_pass(residuals: Residuals, n: Array) -> _Pass:
+    """A plain pass and, if that was not accurate but came near, another that it whitens."""
+    first = _plain_pass(residuals, n)
+    came_near = first.growth < rounding.epsilon(n.dtype) ** -0.5
+
+    def second() -> _Pass:
+        basis = _with_unit_pivots(first.root)
+        frame = _Frame.of(basis, invert_lower(basis).T)
+        moments = passes.moments(residuals._replace(mean=first.mean), frame.whitener)
+        return _judged(moments, n, first.mean, frame.basis)
+
+    return control.either(first.is_final | ~came_near, lambda: first, second)
 
 
-def _basis(cov: Array, scale: Array) -> Array:
-    return _root(cov, scale, shifted=True) + jnp.diag(scale == 0)
+class _Frame(NamedTuple):
+    """The coordinates z = r whitener of a pass, in which r = basis z."""
+
+    basis: Matrix
+    whitener: Matrix
+    whitens: Scalar  # if not, both are the identity
+
+    @classmethod
+    def plain(cls, like: Matrix) -> "_Frame":
+        identity = jnp.eye(len(like), dtype=like.dtype)
+        return cls(identity, identity, jnp.array(False))
+
+    @classmethod
+    def of(cls, basis: Matrix, whitener: Matrix) -> "_Frame":
+        """The plain one, if the way into z and back would magnify the rounding of a column."""
+        spread = row_norms(basis)
+        growth = row_norms(basis * row_norms(whitener.T * spread)) / spread
+        is_stable = (growth < rounding.one_pass_limit(basis.dtype) ** 2).all()
+        return control.choose(is_stable, cls(basis, whitener, is_stable), cls.plain(basis))
+
+
+def _judged(moments: Moments, n: Array, centre: Vector, basis: Matrix | None = None) -> _Pass:
+    offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
+    scale = jnp.sqrt(diagonal(second))  # it sets the rounding error of the covariance
+    root = _root(second - jnp.outer(offset, offset), scale, shift=0)
+    growth = rounding.amplification(root + jnp.diag(scale == 0), scale)
+    if basis is not None:
+        offset, root = basis @ offset, basis @ root
+    return _Pass(centre + offset, root, growth, jnp.isfinite(scale).all())
+
+
+def _root(cov: Matrix, scale: Vector, shift: float) -> Matrix:
+    """The Cholesky factor of cov + shift diag(scale^2), with zeros where the scale is zero."""
+    safe = jnp.where(scale > 0, scale, 1)
+    padding = jnp.where(scale > 0, shift, 1).astype(cov.dtype) * jnp.eye(len(cov), dtype=cov.dtype)
+    return scale[:, None] * cholesky(cov / jnp.outer(safe, safe) + padding)
+
+
+def _with_unit_pivots(root: Matrix) -> Matrix:
+    """Invertible in spite of constant columns."""
+    return root + jnp.diag(diagonal(root) == 0)
+
+
+def _by_factoring(residuals: Residuals, n: Array) -> tuple[Vector, Matrix]:
+    """QR of sqrt(w) [1, r] squares nothing, and its first column moves the centre to the mean."""
+    d = len(residuals.mean)
+
+    def on_shard(shard: PyTree, centre: Vector) -> Array:
+        def on_block(block: PyTree, skip: Array | None) -> Array:
+            rows = Residuals(block[0], centre, None, block[1])
+            table = jnp.pad(rows.formed(), ((0, 0), (1, 0)), constant_values=1)
+            weights = rows.kept_weights(skip)
+            return _upper(table if weights is None else jnp.sqrt(weights)[:, None] * table)
+
+        def run(on_cpu: bool) -> Array:
+            length, limit = shard[0].shape[0], max(_FACTORED_VALUES // d, _FACTORED_SHARE * d)
+            if not on_cpu and exceeds(length, limit):
+                limit = max(limit, length // _FACTORED_SHARE)
+            upper = stack_blocks(on_block, shard, limit)
+            while len(upper) > d + 1:  # a tree, in which rounding errors do not pile up
+                upper = stack_blocks(_upper, upper, limit)
+            return upper
+
+        return by_platform(run, shard[0])
+
+    upper = map_shards(on_shard, (residuals.rows, residuals.weights), residuals.mean)
+    if control.is_sharded(residuals):
+        upper = _upper(on_every_device(upper))
+    norm = jnp.where(n == 0, 1, upper[0, 0] + 0 * n)  # sqrt(n), and NaN for invalid weights
+    root = jnp.pad(upper[1:, 1:].T / norm, ((0, 0), (0, d + 1 - len(upper))))
+    return residuals.mean + upper[0, 1:] / norm, root
+
+
+def _upper(table: Array, skip: Array | None = None) -> Array:
+    """The R of a QR factorization of all rows but the first `skip`."""
+    length, width = table.shape
+    if skip is not None:
+        table = jnp.where(jnp.arange(length)[:, None] < skip, 0, table)
+    if jax.export.is_symbolic_dim(length):  # the shape of R must not depend on it
+        table = jnp.pad(table, ((0, width), (0, 0)))
+    return upper_factor(householder(table))
 
 
 @functools.partial(_mean_and_root.defjvp, symbolic_zeros=True)
 @plain_rules
-def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Differentiate the plain moments of the rows, then their Cholesky factor."""
+def _mean_and_root_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """Differentiate the plain moments of the rows, then their root."""
     rows, weights, n = primals
     mean, root = _mean_and_root(rows, weights, n)
     rows_dot, weights_dot, _ = nonzero(tangents)
 
-    def on_shard(per_row: PyTree, shared: Any) -> tuple[Array, Array]:
+    def on_shard(per_row: PyTree, shared: PyTree) -> tuple[Array, Array]:
         (rows, weights, rows_dot, weights_dot), (mean, root) = per_row, shared
         residual = Residuals(rows, mean, None, weights).formed()
         total, scatter = jnp.zeros_like(mean), jnp.zeros_like(root)
@@ -190,10 +296,12 @@ def _mean_and_root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         return total, scatter
 
     total, scatter = sum_shards(on_shard, (rows, weights, rows_dot, weights_dot), (mean, root))
-    return (mean, root), (total / n, cholesky_change(root, scatter / n))
+    rank = _most_rank(rows)  # the other columns of the root are zero
+    root_dot = jnp.pad(roots.change(root[:, :rank], scatter / n), ((0, 0), (0, len(root) - rank)))
+    return (mean, root), (total / n, root_dot)
 
 
-def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
+def _sample_mean(rows: Array, weights: Array | None, dtype: DTypeLike) -> Array:
     """It is taken about a row that counts, which makes it exact in a constant column."""
 
     def on_shard(shard: PyTree, _: None) -> tuple[Array, Array]:
@@ -212,9 +320,8 @@ def _sample_mean(rows: Array, weights: Array | None, dtype: Any) -> Array:
     if len(means) == 1:
         return means[0]
     anchor = jnp.where(counts[:, None] == counts.max(), means, -jnp.inf).max(axis=0)
-    return anchor + (counts[:, None] * (means - anchor)).sum(axis=0) / (
-        counts.sum() + (counts.max() == 0)
-    )
+    total = counts.sum()
+    return anchor + (counts[:, None] * (means - anchor)).sum(axis=0) / (total + (total == 0))
 
 
 def _heaviest(rows: Array, weights: Array) -> tuple[Array, Array]:

@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mvn_jax._kernels.blocks import members_in_turn
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
+from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.types import Array
 
 _VECTORIZED_SIZE = 16
@@ -90,7 +92,8 @@ def _small_upper(rows: Array) -> Array:
         return rows - axis * along, along
 
     index = jnp.arange(rows.shape[1])
-    return lax.scan(remove, rows, index)[1]
+    largest = abs(rows).max(axis=0)  # in these units, no square underflows
+    return lax.scan(remove, rows / jnp.where(largest > 0, largest, 1), index)[1] * largest
 
 
 def _solver(transposed: bool) -> Callable[..., Array]:
@@ -108,9 +111,13 @@ _solve, _solve_transposed = map(_solver, (False, True))
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-@functools.partial(jax.jit, static_argnames="transposed")
 def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
     """lower^-1 right, or lower^-T right."""
+    return _solve_lower(lower, right, transposed)
+
+
+@functools.partial(bounded_jit, static_argnums=(2,))
+def _solve_lower(lower: Array, right: Array, transposed: bool) -> Array:
     if lower.ndim > 2:
         return jax.vmap(functools.partial(solve_lower, transposed=transposed))(lower, right)
     lower, right = control.varying_like((lower, right), ())
@@ -153,7 +160,7 @@ def _invert_by_halves_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return inverse, -_product(_product(inverse, jnp.tril(*tangents)), inverse)
 
 
-@jax.jit
+@bounded_jit
 def cholesky(matrix: Array) -> Array:
     return jax.vmap(cholesky)(matrix) if matrix.ndim > 2 else _cholesky((matrix + matrix.T) / 2)
 
@@ -183,7 +190,20 @@ def cholesky_change(lower: Array, change: Array) -> Array:
     return _product(lower, whitened * jnp.where(is_constant[:, None], 1, half) * ~is_constant)
 
 
-@jax.jit
+@members_in_turn
+def householder(table: Array) -> Array:
+    """A QR factorization as LAPACK packs it: R, and below that the axes of the reflections."""
+    return jnp.linalg.qr(table, mode="raw")[0].mT
+
+
+def upper_factor(packed: Array) -> Array:
+    """The R of `householder`, with no negative pivot. It has no more rows than columns."""
+    upper = jnp.triu(packed[: packed.shape[1]])
+    pivots = jnp.tril(upper).sum(axis=1, keepdims=True)
+    return jnp.where(pivots < 0, -upper, upper)
+
+
+@bounded_jit
 def root_of_rows(rows: Array) -> Array:
     """The Cholesky factor of rows^T rows, by QR, for at least as many rows as columns."""
     return jax.vmap(root_of_rows)(rows) if rows.ndim > 2 else _root_of_rows(rows)
@@ -192,8 +212,7 @@ def root_of_rows(rows: Array) -> Array:
 @jax.custom_jvp
 @plain_rules
 def _root_of_rows(rows: Array) -> Array:
-    lower = _upper(rows).T
-    return lower * jnp.where(jnp.diag(lower) < 0, -1, 1)
+    return upper_factor(_upper(rows)).T
 
 
 @_root_of_rows.defjvp

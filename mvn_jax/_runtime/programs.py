@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A program keeps up to 600 memory maps, and Linux ends a process at 65,530.
 _MOST_PROGRAMS = 48
+# For each function under `bounded_jit`, whose programs keep 15 to 100 each.
+_MOST_SHAPES = 100
 # Up to this many values in its matrices, a program takes longer to optimize than to run.
 _SMALL = 2**12
 # jax 0.10 has an older code generator too. It takes half the time, but its passes over gaps twice.
@@ -70,6 +72,25 @@ def python_or_program(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         return (compiled if is_staging() or is_traced(args) else function)(*args, **static)
+
+    return call  # type: ignore[return-value]
+
+
+def bounded_jit(function: Function, static_argnums: tuple[int, ...] = ()) -> Function:
+    """`jax.jit` under `plain_rules`, which keeps the programs of its latest shapes only.
+
+    It is for calls that take microseconds. Unlike a `program`, it is always fully optimized.
+    """
+
+    @functools.lru_cache(_MOST_SHAPES)
+    def jitted(shapes: Hashable) -> Callable[..., PyTree]:
+        # JAX keeps programs for as long as their function lives, so each `jit` gets a new one.
+        return jax.jit(plain_rules(function), static_argnums=static_argnums)
+
+    @functools.wraps(function)
+    def call(*args: PyTree) -> PyTree:
+        shapes = [getattr(leaf, "shape", None) for leaf in jax.tree_util.tree_leaves(args)]
+        return jitted(tuple(shapes))(*args)
 
     return call  # type: ignore[return-value]
 
