@@ -37,7 +37,7 @@ from mvn_jax._kernels.linalg import (
     whiten,
 )
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._kernels.triangular import householder, upper_factor
+from mvn_jax._kernels.triangular import upper_of_rows
 from mvn_jax._kernels.weights import validity, without_void_rows
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
@@ -269,9 +269,10 @@ def _upper(table: Array, skip: Array | None = None) -> Array:
     length, width = table.shape
     if skip is not None:
         table = jnp.where(jnp.arange(length)[:, None] < skip, 0, table)
-    if jax.export.is_symbolic_dim(length):  # the shape of R must not depend on it
+    # R is square if its shape must not depend on the rows, or on how devices share them.
+    if jax.export.is_symbolic_dim(length) or (length < width and control.is_sharded(table)):
         table = jnp.pad(table, ((0, width), (0, 0)))
-    return upper_factor(householder(table))
+    return upper_of_rows(table)
 
 
 @functools.partial(_mean_and_root.defjvp, symbolic_zeros=True)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._kernels.blocks import members_in_turn
+from mvn_jax._kernels.blocks import exceeds, members_in_turn
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
 from mvn_jax._runtime.programs import bounded_jit
@@ -23,6 +23,7 @@ from mvn_jax._runtime.types import Array
 
 _VECTORIZED_SIZE = 16
 _VECTORIZED_SUBSTITUTION = 32  # with one right-hand side
+_VECTORIZED_ROWS = 32
 
 
 def _batched_on_cpu(
@@ -34,7 +35,8 @@ def _batched_on_cpu(
     @plain_rules
     def on_cpu(*batches: Array) -> Array:
         limit = _VECTORIZED_SUBSTITUTION if batches[-1].shape[-1] == 1 else _VECTORIZED_SIZE
-        if batches[0].shape[-1] > limit and not control.is_sharded(batches):
+        rows, columns = batches[0].shape[-2:]
+        if (columns > limit or exceeds(rows, _VECTORIZED_ROWS)) and not control.is_sharded(batches):
             return lax.map(lambda matrices: function(*matrices), batches)
         return jnp.moveaxis(small(*(jnp.moveaxis(batch, 0, -1) for batch in batches)), -1, 0)
 
@@ -203,6 +205,14 @@ def upper_factor(packed: Array) -> Array:
     return jnp.where(pivots < 0, -upper, upper)
 
 
+def upper_of_rows(rows: Array) -> Array:
+    """The R of a QR factorization. It has no derivative."""
+    length, width = rows.shape
+    if length < width:  # Gram-Schmidt would not leave the last rows of R empty
+        return upper_factor(householder(rows))
+    return upper_factor(_upper(rows))
+
+
 @bounded_jit
 def root_of_rows(rows: Array) -> Array:
     """The Cholesky factor of rows^T rows, by QR, for at least as many rows as columns."""
@@ -212,7 +222,7 @@ def root_of_rows(rows: Array) -> Array:
 @jax.custom_jvp
 @plain_rules
 def _root_of_rows(rows: Array) -> Array:
-    return upper_factor(_upper(rows)).T
+    return upper_of_rows(rows).T
 
 
 @_root_of_rows.defjvp

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.programs import numpy_or_program
 from mvn_jax._runtime.types import Array
 
 
@@ -12,13 +13,18 @@ def check_weights(weights: Array, first_row: int = 0) -> None:
         raise ValueError("weights must be real, not complex")
     if is_traced(weights):
         return
-    valid = _valid(weights)
-    if not is_traced(valid) and not namespace(valid).all(valid):
-        row = int(np.argmin(valid))
+    valid = _all_valid(weights)
+    if not is_traced(valid) and not valid:
+        row = int(np.argmin(_valid(np.asarray(weights))))
         raise ValueError(
             f"weights must be finite and not negative, but the weight at row index "
             f"{first_row + row} is {np.ravel(weights)[row]}"
         )
+
+
+@numpy_or_program
+def _all_valid(weights: Array) -> Array:
+    return namespace(weights).all(_valid(weights))
 
 
 def validity(weights: Array) -> Array:

@@ -64,7 +64,7 @@ def check(mesh, axis):
     for case, (function, wanted) in enumerate(cases):
         program = jax.jit(function).lower(x, w).compile()
         assert_close(program(x, w), wanted, 1e-10)
-        assert largest_exchange(program) <= 8 * D * D, case
+        assert largest_exchange(program) <= 8 * (D + 1) ** 2, case
 
     fit = mvn.fit(x, weights=np.ones(N))
     assert_close(fit.cov, wanted_cov, 1e-10)
