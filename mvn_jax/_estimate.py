@@ -1,5 +1,6 @@
 """`summarize` and `closed_form`: what complete data give without an optimizer."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jaxtyping import Float
 
 from mvn_jax._data.prepare import summary_of
 from mvn_jax._data.reader import NO_ROWS
+from mvn_jax._data.shrinkage import oas_strength, shrunk_root
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.modes import constant, is_traced, namespace, plain_rules
@@ -15,6 +17,7 @@ from mvn_jax._runtime.placement import send_home
 from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.types import Array, Scalar, pytree
 from mvn_jax._solve import failures
+from mvn_jax._solve.problem import checked_objective
 from mvn_jax._status import Status
 from mvn_jax._summary import Summary
 from mvn_jax.covariance import Cholesky
@@ -36,15 +39,20 @@ def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary
 
 
 @plain_rules
-def closed_form(data: Any, *, weights: Any = None) -> Gaussian:
+def closed_form(data: Any, shrinkage: Scalar | str = 0.0, *, weights: Any = None) -> Gaussian:
     """The maximum for complete data: the sample mean, and the covariance with divisor n.
+
+    With `shrinkage` s the covariance C becomes (1 - s) C + s t I, where t is the average variance.
+    s is a number in [0, 1), or "oas" for the oracle approximating choice. Then n may be below d.
 
     Raises `NoMaximumError` where there is none; under `jit` or `vmap` the result is then NaN.
 
     >>> closed_form([[0.0], [4.0]]).cov.tolist()
     [[4.0]]
     """
+    strength = checked_objective(shrinkage).shrinkage
     summary, home = summary_of(data, weights)
+    summary = summary if strength is None else _shrunk(summary, strength)
     estimate = _estimate if namespace(summary.root) is np else _compiled_estimate
     mean, covariance, status = estimate(summary.unnamed())
     if is_traced(status):
@@ -53,6 +61,15 @@ def closed_form(data: Any, *, weights: Any = None) -> Gaussian:
         raise _error(Status(int(status)), jax.device_get(summary))
     mean, covariance = send_home((mean, covariance), home)
     return Gaussian.of(mean, covariance, summary.columns)
+
+
+def _shrunk(summary: Summary, strength: Scalar | str) -> Summary:
+    """The summary of rows whose plain maximum is the shrunk one."""
+    root, d, plain = summary.root, len(summary.root), summary.unnamed()
+    if isinstance(strength, str):
+        strength = oas_strength(root.T, np.ones(d, root.dtype), plain.n)
+    rows = plain.rows + d * ((strength > 0) & (plain.rows > 0))  # the made-up ones lift the rank
+    return dataclasses.replace(summary, root=shrunk_root(root, strength), rows=rows)
 
 
 @pytree
@@ -85,4 +102,6 @@ def _error(status: Status, summary: Summary) -> ValueError:
         return failures.rounding_error(status, summary.root.dtype)
     magnitude = rounding.magnitudes(summary.mean, linalg.row_norms(summary.root))
     finest = rounding.resolution(summary.epsilon) * magnitude
-    return failures.singular_error(summary.root, summary.rows, 1, finest, summary.columns)
+    error = failures.singular_error(summary.root, summary.rows, 1, finest, summary.columns)
+    has_target = (linalg.row_norms(summary.root) > finest).any()
+    return failures.advising_shrinkage(error) if has_target else error

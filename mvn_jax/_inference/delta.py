@@ -12,7 +12,8 @@ from mvn_jax._display import error_table
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._results import Comparison, Fit
 from mvn_jax._runtime import placement
-from mvn_jax._runtime.modes import cast, is_single, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import cast, is_single, namespace, plain_rules
+from mvn_jax._runtime.programs import on_host
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import Local, flatten, unflatten
 from mvn_jax._solve.spread import pulled_back
@@ -82,15 +83,12 @@ class StandardErrors(NamedTuple):
         return Comparison.of(statistic / 2, df)
 
     def _derived(self, result: Callable[[Linearized], PyTree], function: Function) -> PyTree:
+        @on_host
         @plain_rules
         def derive(params: PyTree, errors: PyTree, uncertainty: Uncertainty) -> PyTree:
             return result(_linearized(function, params, errors, uncertainty))
 
-        parts = (self.fit.params, self.params, self.uncertainty)
-        if is_staging() or is_traced(parts):
-            return derive(*parts)
-        with placement.host_float64():
-            return placement.to_host(derive(*placement.to_host(parts)))
+        return derive(self.fit.params, self.params, self.uncertainty)
 
     def _home(self, results: PyTree) -> PyTree:
         if namespace(results) is jnp:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.placement import host_float64, to_host
 from mvn_jax._runtime.threads import run_with_serial_blas
 from mvn_jax._runtime.types import PyTree
 
@@ -91,6 +92,22 @@ def bounded_jit(function: Function, static_argnums: tuple[int, ...] = ()) -> Fun
     def call(*args: PyTree) -> PyTree:
         shapes = [getattr(leaf, "shape", None) for leaf in jax.tree_util.tree_leaves(args)]
         return jitted(tuple(shapes))(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def on_host(function: Function) -> Function:
+    """For a little `jax.numpy` that cannot be compiled once, as it calls a user's function.
+
+    An eager call runs it on the host in float64, whether or not x64 is on, and gives NumPy arrays.
+    """
+
+    @functools.wraps(function)
+    def call(*args: PyTree) -> PyTree:
+        if is_staging() or is_traced(args):
+            return function(*args)
+        with host_float64():
+            return to_host(function(*to_host(args)))
 
     return call  # type: ignore[return-value]
 
