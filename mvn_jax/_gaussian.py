@@ -1,12 +1,15 @@
 """A normal distribution: its density, draws, divergences, marginals and conditionals."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
 from mvn_jax import _density
 from mvn_jax._arrays import digits, labels
@@ -15,20 +18,35 @@ from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._arrays.wording import listing
 from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import linalg
-from mvn_jax._runtime.modes import is_traced, namespace, plain_rules
-from mvn_jax._runtime.placement import host_float64, to_host
+from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._runtime.control import host_or_jax
+from mvn_jax._runtime.modes import namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import in_place, program
 from mvn_jax._runtime.threads import by_blocks
-from mvn_jax._runtime.types import Array, Names, PyTree
-from mvn_jax.covariance import Structure, as_structure
-from mvn_jax.covariance._base import log_densities, squared_distances
+from mvn_jax._runtime.types import Array, Names
+from mvn_jax._runtime.values import Value, read_only
+from mvn_jax.covariance import Cholesky, Covariance, Dense, Structure, as_structure
+from mvn_jax.covariance._base import CoarseCholesky, log_densities, squared_distances
+from mvn_jax.covariance._custom import UsersStructure
+from mvn_jax.covariance._divergence import twice_divergence
 
-Result = TypeVar("Result")
-Columns = Sequence[Any] | np.ndarray | int | str
+Columns = Sequence[Hashable] | np.ndarray | int | str
+Labels = tuple[Names, labels.Index | None]
+
+
+class _Parts(NamedTuple):
+    """A Gaussian without its labels, which would make a program compile again."""
+
+    mean: Float[Array, "*batch d"]
+    structure: Structure
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.mean.shape[:-1], self.structure.batch_shape)
 
 
 @jax.tree_util.register_pytree_node_class
-class Gaussian:
+class Gaussian(Value):
     """A mean (..., d) with a covariance, given as `cov` or as its Cholesky factor. A pytree.
 
     `cov` is a matrix (..., d, d), a number, or a structure such as `LowRank`, which `covariance`
@@ -45,40 +63,57 @@ class Gaussian:
     structure: Structure
     columns: Names
     index: labels.Index | None  # of a mean for each row of a frame
+    _carried: Structure  # what stands for the covariance among the leaves of the pytree
 
     @plain_rules
-    def __init__(self, mean: Any, cov: Any = None, *, scale_tril: Any = None) -> None:
+    def __init__(
+        self,
+        mean: ArrayLike,
+        cov: ArrayLike | Covariance | None = None,
+        *,
+        scale_tril: ArrayLike | None = None,
+    ) -> None:
         if (cov is None) == (scale_tril is None):
             raise ValueError("give exactly one of cov and scale_tril")
-        kind, matrix = ("scale_tril", scale_tril) if cov is None else ("cov", cov)
-        self.mean, matrix, self.columns, _ = checked_moments(mean, matrix, kind)
+        kind, given = ("scale_tril", scale_tril) if cov is None else ("cov", cov)
+        centre, matrix, columns, _ = checked_moments(mean, given, kind)
         if cov is None and matrix.ndim:
             matrix = matrix * namespace(matrix).sign(linalg.diagonal(matrix))[..., None, :]
-        self.structure = as_structure(matrix, self.mean.shape[-1], kind)
-        index = labels.row_index(mean) if self.mean.ndim == 2 else None
-        self.index = None if index is None else labels.Index(index)
-        if self.structure.width != self.width:
-            raise ValueError(
-                f"the mean has {self.width} columns, but {kind} has {self.structure.width}"
-            )
-        if not is_traced(log_det := _apply(_log_det, self)) and not np.isfinite(log_det).all():
-            raise ValueError("the covariance is not positive definite")
+        d = centre.shape[-1]
+        structure = as_structure(matrix, d, kind)
+        if structure.width != d:
+            raise ValueError(f"the mean has {d} columns, but {kind} has {structure.width}")
+        rows = labels.row_index(mean) if centre.ndim == 2 else None
+        index = None if rows is None else labels.Index(rows)
+        self._fill(centre, structure, _carried(structure), (columns, index))
+        _check_definite(_apply(_log_det, self._carried))
 
     @classmethod
     def of(
-        cls, mean: Array, structure: Structure, columns: Names = None, index: Any = None
+        cls,
+        mean: Array,
+        structure: Structure,
+        columns: Names = None,
+        index: labels.Index | None = None,
     ) -> Self:
         """Without any checks."""
-        return cls.tree_unflatten((columns, index), (mean, structure))
+        gaussian = object.__new__(cls)
+        gaussian._fill(mean, structure, _carried(structure), (columns, index))
+        return gaussian
 
-    def tree_flatten(self) -> tuple[tuple[Array, Structure], Any]:
-        return (self.mean, self.structure), (self.columns, self.index)
+    def tree_flatten(self) -> tuple[tuple[Array, Structure], Labels]:
+        return (self.mean, self._carried), (self.columns, self.index)
 
     @classmethod
-    def tree_unflatten(cls, names: Any, leaves: tuple[Array, Structure]) -> Self:
+    def tree_unflatten(cls, names: Labels, leaves: tuple[Array, Structure]) -> Self:
+        mean, structure = leaves
         gaussian = object.__new__(cls)
-        (gaussian.mean, gaussian.structure), (gaussian.columns, gaussian.index) = leaves, names
+        gaussian._fill(mean, structure, structure, names)
         return gaussian
+
+    def _fill(self, mean: Array, structure: Structure, carried: Structure, names: Labels) -> None:
+        self.mean, self.structure, self._carried = read_only((mean, structure, carried))
+        self.columns, self.index = names
 
     def __repr__(self) -> str:
         names = "" if self.columns is None else f", columns={listing(self.columns)}"
@@ -90,62 +125,69 @@ class Gaussian:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(self.mean.shape[:-1], self.structure.batch_shape)
+        return self._parts.batch_shape
 
     @property
-    def covariance(self) -> Any:
+    def covariance(self) -> Covariance:
         """The structure."""
-        return getattr(self.structure, "own", self.structure)
+        structure = self.structure
+        return structure.own if isinstance(structure, UsersStructure) else structure
 
     @property
     def cov(self) -> Float[Array, "*batch d d"]:
-        held = getattr(self.structure, "matrix", None)
-        return _apply(_dense, self) if held is None else held
+        if isinstance(self.structure, Dense | Cholesky):  # at hand, or one product away
+            return self.structure.dense()
+        return _apply(_dense, self.structure)
 
     @property
     def scale_tril(self) -> Float[Array, "*batch d d"]:
-        return _apply(_scale_tril, self)
+        return _apply(_scale_tril, self._carried)
 
     @property
     def sd(self) -> Float[Array, "*batch d"]:
         """The standard deviations, which need no dense matrix."""
-        return _apply(_sd, self)
+        return _apply(_sd, self.structure)
 
-    def logpdf(self, x: Float[Array, "... d"], mask: Any = None) -> Float[Array, "..."]:
+    def logpdf(
+        self, x: Float[Array, "... d"], mask: Bool[Array, "... d"] | None = None
+    ) -> Float[Array, "..."]:
         """The log-density of each row, in the columns where `mask` is True."""
         return self._each_row(log_densities, x, mask)
 
-    def mahalanobis(self, x: Float[Array, "... d"], mask: Any = None) -> Float[Array, "..."]:
+    def mahalanobis(
+        self, x: Float[Array, "... d"], mask: Bool[Array, "... d"] | None = None
+    ) -> Float[Array, "..."]:
         """The squared Mahalanobis distance of each row from the mean."""
         return self._each_row(squared_distances, x, mask)
 
     def sample(self, key: jax.Array, shape: int | Sequence[int] = ()) -> Float[Array, "... d"]:
         """Draws of shape (*shape, *batch, d), differentiable in the mean and the covariance."""
         sizes = (*np.atleast_1d(np.array(shape, int)).tolist(), *self.batch_shape)
-        return scoped(
-            lambda self: self.mean + draw(self.structure, key, sizes, self.mean.dtype),
-            self,
-            traced=key,
-        )
+
+        def draws(mean: Array, structure: Structure) -> Array:
+            return mean + draw(structure, key, sizes, mean.dtype)
+
+        return host_or_jax(draws, self.mean, self.structure, key=key)
 
     def entropy(self) -> Float[Array, "*batch"]:
         """In nats."""
-        return _apply(_entropy, self)
+        return _apply(_entropy, self._parts)
 
     def kl(self, other: "Gaussian") -> Float[Array, "*batch"]:
         """The Kullback-Leibler divergence KL(self || other), in nats."""
         other = getattr(other, "gaussian", other)  # of a Fit
         order = labels.column_order(other.columns, other.width, self.columns, self.width)
-        labels.check_same_rows(
-            first=self.index and self.index.labels, other=other.index and other.index.labels
-        )
-        return _apply(_kl, self, other if order is None else other.marginal(self.columns or ()))
+        labels.check_same_rows(first=self._row_labels, other=other._row_labels)
+        if order is not None:
+            other = other._in_places(np.array(order))
+        return _apply(_kl, self._parts, other._parts)
 
     def marginal(self, columns: Columns) -> "Gaussian":
-        """The distribution of these columns, given by name or by position, in this order."""
-        kept = self._places(columns)
-        parts = scoped(lambda self: (self.mean[..., kept], self.structure.take(kept)), self)
-        return Gaussian.of(*parts, self._names(kept), self.index)
+        """The distribution of these columns, given by name or by position, in this order.
+
+        Where columns are named by numbers, a number is a name.
+        """
+        return self._in_places(self._places(columns))
 
     def condition(self, columns: Columns, values: Float[Array, "... k"]) -> "Gaussian":
         """The distribution of the other columns, where these k have the `values`.
@@ -163,64 +205,59 @@ class Gaussian:
                 f"it got {len(seen)} of the {self.width} columns, and {known.shape}"
             )
         known = labels.in_order(known, names, self._names(seen), "the values")
-        index = given.index if known.ndim == 2 else None
-        labels.check_same_rows(mean=self.index and self.index.labels, values=index)
-        if not is_traced(known) and not np.isfinite(known).all():
-            raise ValueError("the values must be finite; for rows with gaps, use impute")
+        rows = given.index if known.ndim == 2 else None
+        labels.check_same_rows(mean=self._row_labels, values=rows)
+        _check_finite(known)
+        conditioned = functools.partial(_conditioned, seen, rest)
+        mean, structure = host_or_jax(conditioned, self._parts, known)
+        index = self.index if rows is None else labels.Index(rows)
+        return Gaussian.of(mean, structure, self._names(rest), index)
 
-        def given_values(self: Gaussian, known: Array) -> tuple[Array, Structure]:
-            regress, covariance = self.structure.given(seen, rest)
-            base, centre = self.mean[..., rest], self.mean[..., seen]
+    @property
+    def _parts(self) -> _Parts:
+        return _Parts(self.mean, self.structure)
 
-            def expected(rows: Any) -> Array:
-                return base + regress(residuals(known[rows], centre))
+    @property
+    def _row_labels(self) -> object:
+        return None if self.index is None else self.index.labels
 
-            is_table = namespace(self, known) is np and known.ndim == 2 and not self.batch_shape
-            return by_blocks(expected, known) if is_table else expected(...), covariance
+    def _in_places(self, kept: np.ndarray) -> "Gaussian":
+        def take(mean: Array, structure: Structure) -> tuple[Array, Structure]:
+            return mean[..., kept], structure.take(kept)
 
-        index = self.index if index is None else labels.Index(index)
-        return Gaussian.of(*scoped(given_values, self, known), self._names(rest), index)
+        mean, structure = host_or_jax(take, self.mean, self.structure)
+        return Gaussian.of(mean, structure, self._names(kept), self.index)
 
-    def _each_row(self, function: Any, x: Any, mask: Any) -> Array:
-        mean: Any = self.mean
+    def _each_row(self, function: RowFunction, x: Array, mask: Array | None) -> Array:
+        mean: Array | Numbers = self.mean
         if self.index is not None:
-            mean = Numbers(mean, self.index.labels, self.columns)
+            mean = Numbers(self.mean, self.index.labels, self.columns)
         arguments = _density.matched(x, mean, self.structure, "cov", mask, names=self.columns)
         if self.width == 1 and arguments.rows.shape[-1:] != (1,):  # a vector is one column
             rows, mask = jax.tree.map(lambda a: a[..., None], (arguments.rows, arguments.mask))
             arguments = arguments._replace(rows=rows, mask=mask)
         if namespace(arguments) is not np:
             return _density.each_row(function, arguments)
-        return scoped(lambda: _density.each_host_row(function, arguments))
+        return host_or_jax(lambda: _density.each_host_row(function, arguments))
 
-    def _places(self, columns: Any) -> np.ndarray:
-        is_one = isinstance(columns, str) or not hasattr(columns, "__len__")
-        wanted = [columns] if is_one else list(columns)
-        wanted = [column.item() if hasattr(column, "item") else column for column in wanted]
+    def _places(self, columns: Columns) -> np.ndarray:
+        """The positions of columns that are given by name, by position, or by a boolean mask."""
+        wanted = _as_list(columns)
         if len(wanted) == self.width and all(isinstance(column, bool) for column in wanted):
             return np.flatnonzero(wanted)
-        by_position = {j - back: j for back in (self.width, 0) for j in range(self.width)}
-        by_name = {name: j for j, name in enumerate(self.columns or ())}
-        known = by_name if by_name.keys() >= set(wanted) else by_position
-        if unknown := sorted((c for c in wanted if c not in known), key=by_name.__contains__):
+        known = {name: place for place, name in enumerate(self.columns or ())}
+        if _numbers_are_positions(self.columns):
+            known |= {place: place % self.width for place in range(-self.width, self.width)}
+        if unknown := [column for column in wanted if column not in known]:
             there = listing(self.columns) if self.columns else f"0 to {self.width - 1}"
             raise ValueError(f"there is no column {unknown[0]!r}; the columns are {there}")
-        places = np.array([known[column] for column in wanted], int)
-        if not 0 < len(set(places.tolist())) == len(places):
+        places = [known[column] for column in wanted]
+        if not places or len(set(places)) < len(places):
             raise ValueError(f"give at least one column, and none twice, not {listing(wanted)}")
-        return places
+        return np.array(places, int)
 
     def _names(self, places: np.ndarray) -> Names:
         return self.columns and tuple(self.columns[place] for place in places)
-
-
-@plain_rules
-def scoped(function: Callable[..., Result], *arguments: PyTree, traced: Any = None) -> Result:
-    """Host arguments give float64 NumPy results, even if a user's structure computes in JAX."""
-    if namespace(arguments) is not np or is_traced(traced):
-        return function(*arguments)
-    with host_float64():
-        return to_host(function(*arguments))
 
 
 def residuals(rows: Array, mean: Array) -> Array:
@@ -228,10 +265,10 @@ def residuals(rows: Array, mean: Array) -> Array:
     if namespace(rows, mean) is np:
         return np.subtract(rows, mean, dtype=np.float64)
     dtype = jax.numpy.result_type(rows, mean, np.float32)
-    return _density.Residuals(*digits.centring(rows, mean, dtype)).formed().astype(dtype)
+    return Residuals(*digits.centring(rows, mean, dtype)).formed().astype(dtype)
 
 
-def draw(covariance: Structure, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def draw(covariance: Structure, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     if not isinstance(key, jax.Array):
         raise TypeError("key must be a JAX random key, such as jax.random.key(0)")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
@@ -239,40 +276,86 @@ def draw(covariance: Structure, key: jax.Array, shape: tuple[int, ...], dtype: A
 
 
 @program
-def _normal(key: jax.Array, *, shape: tuple[int, ...], dtype: Any) -> Array:
+def _normal(key: jax.Array, *, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jax.random.normal(key, shape, dtype)
 
 
-def _apply(function: Callable[..., Array], *gaussians: Gaussian) -> Array:
-    unnamed = (Gaussian.of(gaussian.mean, gaussian.structure) for gaussian in gaussians)
-    return scoped(_compiled(function), *unnamed)
+def _carried(structure: Structure) -> Structure:
+    """Every dense covariance travels as its factor, so that all such Gaussians are one pytree."""
+    if isinstance(structure, Cholesky):
+        return CoarseCholesky(structure.factor)
+    if isinstance(structure, Dense):
+        return CoarseCholesky(_apply(_scale_tril, structure))
+    return structure
+
+
+def _as_list(columns: Columns) -> list[Hashable]:
+    is_one = isinstance(columns, str) or not hasattr(columns, "__len__")
+    given = [columns] if is_one else list(columns)  # type: ignore[arg-type]
+    return [column.item() if hasattr(column, "item") else column for column in given]
+
+
+def _numbers_are_positions(names: Names) -> bool:
+    """Where a column is named by a number other than its position, every number is a name."""
+    pairs = enumerate(names or ())
+    return all(name == place for place, name in pairs if isinstance(name, numbers.Number))
+
+
+@where_known
+def _check_definite(log_det: Array) -> None:
+    if not np.isfinite(log_det).all():
+        raise ValueError("the covariance is not positive definite")
+
+
+@where_known
+def _check_finite(values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError("the values must be finite; for rows with gaps, use impute")
+
+
+def _conditioned(
+    seen: np.ndarray, rest: np.ndarray, gaussian: _Parts, values: Array
+) -> tuple[Array, Structure]:
+    regress, covariance = gaussian.structure.given(seen, rest)
+    base, centre = gaussian.mean[..., rest], gaussian.mean[..., seen]
+
+    def expected(values: Array) -> Array:
+        return base + regress(residuals(values, centre))
+
+    if namespace(gaussian, values) is np and values.ndim == 2 and not gaussian.batch_shape:
+        return by_blocks(lambda rows: expected(values[rows]), values), covariance
+    return expected(values), covariance
+
+
+def _apply(function: Callable[..., Array], *arguments: _Parts | Structure) -> Array:
+    return host_or_jax(_compiled(function), *arguments)
 
 
 _compiled = functools.cache(in_place)
 
 
-def _dense(gaussian: Gaussian) -> Array:
-    return gaussian.structure.dense()
+def _dense(structure: Structure) -> Array:
+    return structure.dense()
 
 
-def _scale_tril(gaussian: Gaussian) -> Array:
-    return gaussian.structure.scale_tril()
+def _scale_tril(structure: Structure) -> Array:
+    return structure.scale_tril()
 
 
-def _log_det(gaussian: Gaussian) -> Array:
-    return gaussian.structure.log_det()
+def _log_det(structure: Structure) -> Array:
+    return structure.log_det()
 
 
-def _sd(gaussian: Gaussian) -> Array:
-    return gaussian.structure.diagonal() ** 0.5
+def _sd(structure: Structure) -> Array:
+    return structure.diagonal() ** 0.5
 
 
-def _entropy(gaussian: Gaussian) -> Array:
-    entropy = -log_density(gaussian.width, gaussian.structure.log_det(), gaussian.width)
+def _entropy(gaussian: _Parts) -> Array:
+    d = gaussian.mean.shape[-1]
+    entropy = -log_density(d, gaussian.structure.log_det(), d)
     return namespace(entropy).broadcast_to(entropy, gaussian.batch_shape)[()]
 
 
-def _kl(first: Gaussian, second: Gaussian) -> Array:
-    ours, theirs = first.structure, second.structure
-    spread = ours.trace_against(theirs) - first.width + theirs.log_det() - ours.log_det()
-    return (spread + theirs.distances(first.mean - second.mean)) / 2
+def _kl(first: _Parts, second: _Parts) -> Array:
+    distance = second.structure.distances(first.mean - second.mean)
+    return (twice_divergence(first.structure, second.structure) + distance) / 2

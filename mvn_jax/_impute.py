@@ -1,26 +1,41 @@
 """Fill gaps from their conditional distribution given the rest of the row."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import Numbers, as_frame
 from mvn_jax._arrays.wording import column_label
 from mvn_jax._data.patterns import pattern_keys
 from mvn_jax._data.sources import as_table, is_path
-from mvn_jax._gaussian import Gaussian, draw, residuals, scoped
+from mvn_jax._gaussian import Gaussian, draw, residuals
 from mvn_jax._io.table import Table
 from mvn_jax._results import Fit
 from mvn_jax._runtime import placement
-from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.control import beside_rows
+from mvn_jax._runtime.modes import namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import in_place
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure
+from mvn_jax.covariance._base import Marginalizing
 
 _FREQUENT = 100  # rows of a pattern, for which a regression of its own is worth its overhead
+
+
+class _Covariates(NamedTuple):
+    """Of each row, by which its mean differs from that at the average covariates."""
+
+    design: Array
+    centre: Array
+    slopes: Array
+
+    def effect(self) -> Array:
+        return (self.design - self.centre) @ self.slopes
 
 
 @plain_rules
@@ -40,7 +55,7 @@ def impute(
         raise TypeError(
             "impute takes an array or a frame; for a file, run mvn-jax impute FILE -o OUT"
         )
-    if isinstance(fit, Fit) and not is_traced(fit):
+    if isinstance(fit, Fit):
         _check_usable(fit)
     gaussian = fit.gaussian if isinstance(fit, Fit) else fit
     table = _columns_of(data, gaussian.columns, "columns")
@@ -51,42 +66,17 @@ def impute(
             f"the data have shape {(n, d)}, but the fit's mean has shape {gaussian.mean.shape}"
         )
 
-    traced = is_traced((values, fit, key)) or (is_staging() and isinstance(values, jax.Array))
-    home = placement.Home.of(values) if isinstance(values, jax.Array) and not traced else None
-    if not traced and (home is None or placement.is_in_host_memory(values)):
-        values, gaussian = placement.to_host((np.asarray(values, np.float64), gaussian))
-        if np.isinf(values).any():
-            row, column = np.argwhere(np.isinf(values))[0]
-            raise ValueError(
-                f"the value at row index {row}, column {column_label(table.columns, column)}, "
-                "is infinite"
-            )
-    mean = gaussian.mean + _effect_of_covariates(data, fit, values)
-    dtype = (
-        placement.float_type(values)
-        if isinstance(table.values, jax.Array) or traced
-        else np.float64
-    )
-
-    def conditional(values: Array, mean: Array, covariance: Structure) -> tuple[Array, Array]:
-        """A draw is a free one, plus the regression on how far that is from the observed cells."""
-        noise = None if key is None else draw(covariance, key, (n,), dtype)
-        centre = mean if noise is None else mean + noise
-        if namespace(values, centre, covariance) is np and not covariance.batch_shape:
-            return _by_pattern(values, centre, covariance)
-        shifted = residuals(values, mean) - (0 if noise is None else noise)
-        return _filled(values, shifted, centre, covariance)
-
-    results = scoped(conditional, values, mean, gaussian.structure, traced=key)
-    if home is not None:
-        home = home._replace(sharding=home.sharding and getattr(table.values, "sharding", None))
-        results = placement.send_home(results, home)
-    filled, spread = results
+    covariates = _covariates_of(data, fit, values)
+    dtype = placement.float_type(values) if isinstance(values, jax.Array) else np.float64
+    fill = functools.partial(_conditional, table.columns, key, dtype)
+    parts = (gaussian.mean, gaussian.structure, covariates)
+    filled, spread = beside_rows(fill, values, *parts, key=key)
     if not return_sd:
         return _like(data, filled, table, whole=True)
     return _like(data, filled, table, whole=True), _like(data, spread, table, whole=False)
 
 
+@where_known
 def _check_usable(fit: Fit) -> None:
     if not fit.converged:
         raise ValueError(f"the fit did not converge: {Status(int(fit.status))}")
@@ -97,26 +87,76 @@ def _check_usable(fit: Fit) -> None:
         )
 
 
-def _by_pattern(values: Any, mean: Any, covariance: Structure) -> tuple[Array, Array]:
+@where_known
+def _check_not_infinite(values: Array, columns: Names) -> None:
+    infinite = namespace(values).isinf(values)
+    if infinite.any():
+        row, column = np.argwhere(infinite)[0]
+        raise ValueError(
+            f"the value at row index {row}, column {column_label(columns, column)}, is infinite"
+        )
+
+
+@where_known
+def _check_covariates(design: Array, values: Array) -> None:
+    unknown = ~np.isfinite(design).all(axis=-1).reshape(len(values), -1) & np.isnan(values)
+    if unknown.any():
+        row = np.argwhere(unknown)[0, 0]
+        raise ValueError(
+            f"a gap in row index {row} cannot be filled, as its covariates are missing"
+        )
+
+
+def _conditional(
+    columns: Names,
+    key: jax.Array | None,
+    dtype: DTypeLike,
+    values: Array,
+    mean: Array,
+    covariance: Structure,
+    covariates: _Covariates | None,
+) -> tuple[Array, Array]:
+    """The filled rows, and their spreads.
+
+    A draw is a free one, plus the regression on how far that is from the observed cells.
+    """
+    _check_not_infinite(values, columns)
+    if covariates is not None:
+        mean = mean + covariates.effect()
+    noise = None if key is None else draw(covariance, key, (len(values),), dtype)
+    centre = mean if noise is None else mean + noise
+    if namespace(values, centre, covariance) is np and _shares_regressions(covariance):
+        return _by_pattern(np.asarray(values), np.asarray(centre), covariance)
+    shifted = residuals(values, mean) - (0 if noise is None else noise)
+    return _filled(values, shifted, centre, covariance)
+
+
+def _shares_regressions(covariance: Structure) -> bool:
+    """Whether rows with the same gaps gain from one regression, which may be a dense matrix."""
+    return not covariance.batch_shape and not isinstance(covariance, Marginalizing)
+
+
+def _by_pattern(values: np.ndarray, mean: np.ndarray, covariance: Structure) -> tuple[Array, Array]:
     """On the host, the rows of a frequent pattern share one regression."""
     keys = pattern_keys(np.isnan(values))
     order = np.argsort(keys, kind="stable")
     keys, rows, spread = keys[order], values.take(order, axis=0), np.zeros(values.shape)
     mean = mean.take(order, axis=0) if mean.ndim == 2 else np.broadcast_to(mean, values.shape)
     edges = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]]))
-    rare = np.ones(len(rows), bool)
+    is_left = np.ones(len(rows), bool)
     for group in np.flatnonzero(np.diff(edges) >= _FREQUENT):
-        own = slice(*edges[group : group + 2])
-        gaps, seen = (np.flatnonzero(np.isnan(rows[own.start]) == side) for side in (True, False))
-        rare[own] = not len(seen)
+        own = slice(edges[group], edges[group + 1])
+        is_gap = np.isnan(rows[own.start])
+        gaps, seen = np.flatnonzero(is_gap), np.flatnonzero(~is_gap)
+        is_left[own] = is_gap.all()
         if len(gaps) and len(seen):
             regress, left = covariance.given(seen, gaps)
             rows[own, gaps] = mean[own, gaps] + regress(rows[own, seen] - mean[own, seen])
             spread[own, gaps] = left.diagonal() ** 0.5
-    if len(rare := np.flatnonzero(rare)):
-        rows[rare], spread[rare] = _filled(
-            rows[rare], rows[rare] - mean[rare], mean[rare], covariance
-        )
+    if is_left.any():
+        rare = np.flatnonzero(is_left)
+        shifted = rows[rare] - mean[rare]
+        rows[rare], spread[rare] = _filled(rows[rare], shifted, mean[rare], covariance)
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return rows.take(back, axis=0), spread.take(back, axis=0)
@@ -133,26 +173,19 @@ def _filled(
     return xp.where(observed, values, mean + expected), xp.where(observed, 0, spread)
 
 
-def _effect_of_covariates(data: Any, fit: Fit | Gaussian, values: Array) -> Any:
-    """What a row's own covariates add to the mean, beyond that of the average ones."""
-    mean = getattr(getattr(fit, "_model", None), "mean", None)
-    design, effect = getattr(mean, "design", None), 0.0
-    if isinstance(fit, Fit) and fit._slopes is not None:
-        assert mean is not None
-        design = _columns_of(data, mean.names, "covariates", required=True).values
-        slopes, centre = (
-            (fit._slopes, mean.centre)
-            if is_traced(fit)
-            else placement.to_host((fit._slopes, mean.centre))
-        )
-        effect = (design - centre) @ slopes
-    if design is not None and not is_traced((design, values)):
-        unknown = ~np.isfinite(design).all(axis=-1).reshape(len(values), -1) & np.isnan(values)
-        for row, _ in np.argwhere(unknown)[:1]:
-            raise ValueError(
-                f"a gap in row index {row} cannot be filled, as its covariates are missing"
-            )
-    return effect
+def _covariates_of(data: Any, fit: Fit | Gaussian, values: Array) -> _Covariates | None:
+    """Those that the fit names. Any other design is part of its mean already."""
+    if not isinstance(fit, Fit):
+        return None
+    mean = getattr(fit._model, "mean", None)
+    if fit._slopes is None:
+        if (design := getattr(mean, "design", None)) is not None:
+            _check_covariates(design, values)
+        return None
+    assert mean is not None
+    design = _columns_of(data, mean.names, "covariates", required=True).values
+    _check_covariates(design, values)
+    return _Covariates(design, mean.centre, fit._slopes)
 
 
 def _columns_of(data: Any, names: Names, what: str, required: bool = False) -> Numbers:
@@ -179,17 +212,15 @@ def _like(data: Any, values: Array, table: Numbers, whole: bool) -> Any:
     frame = as_frame(data)
     if frame is None:
         return values.reshape(-1) if table.values.shape[1] == 1 and np.ndim(data) == 1 else values
-    if is_traced(values):
+    if isinstance(values, jax.Array):  # from a traced fit, and no frame can hold those
         return values
     import narwhals as nw
 
     names = table.columns or tuple(frame.columns)
     changed = np.flatnonzero((table.values != values).any(axis=0))  # the others keep their dtype
     if not whole:
-        frame, changed = (
-            frame[:, [frame.columns.index(name) for name in names]],
-            np.arange(len(names)),
-        )
+        frame = frame[:, [frame.columns.index(name) for name in names]]
+        changed = np.arange(len(names))
     if table.index is None:
         backend = nw.get_native_namespace(frame)
         frame = frame.with_columns(

@@ -1,3 +1,6 @@
+import contextlib
+import pickle
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -141,3 +144,52 @@ def test_impute_and_sample_are_differentiable():
     assert sum(map(jnp.vdot, slopes, direction)) == pytest.approx(
         float(above - below) / 2e-6, rel=1e-6
     )
+
+
+@pytest.mark.slow
+def test_gaussians_with_a_dense_covariance_are_one_pytree():
+    rows, cov = jnp.asarray(sample(50, 2)), jnp.array([[2.0, 1], [1, 1]])
+    ways = [
+        mvn.Gaussian(jnp.zeros(2), cov),
+        mvn.Gaussian(jnp.zeros(2), scale_tril=jnp.eye(2)),
+        mvn.closed_form(rows),
+        mvn.fit(rows).gaussian,
+        mvn.Gaussian(MEAN, make("dense")).condition([0, 1, 2, 3], np.ones(4)),
+        mvn.Gaussian(MEAN, make("autoregressive")).marginal([0, 3]),
+    ]
+    assert len({jax.tree.structure(gaussian) for gaussian in ways}) == 1
+    assert np.array_equal(ways[0].cov, cov)
+
+    def step(gaussian, _=None):
+        return mvn.closed_form(rows, weights=jnp.exp(0.1 * gaussian.logpdf(rows))), None
+
+    scanned, _ = jax.lax.scan(step, ways[0], length=2)
+    assert_close(scanned.cov, step(step(ways[0])[0])[0].cov, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "make_cov", [lambda matrix: matrix, lambda matrix: mvn.Diagonal(matrix[0])]
+)
+def test_nothing_that_a_caller_holds_can_change_a_gaussian(make_cov):
+    mean, matrix = np.zeros(2), np.array([[2.0, 1], [1, 2]])
+    gaussian = mvn.Gaussian(mean, make_cov(matrix))
+    summary, before = mvn.Summary.from_moments(10, mean, matrix), gaussian.logpdf(ROWS[:, :2])
+    for own in (gaussian, pickle.loads(pickle.dumps(gaussian))):
+        held = [mean, matrix, own.mean, own.cov, own.sd, own.scale_tril]
+        for array in held + jax.tree.leaves((own, own.covariance)):
+            with contextlib.suppress(ValueError):
+                array += 1
+        assert np.array_equal(own.logpdf(ROWS[:, :2]), before)
+    assert not summary.mean.any()
+
+
+def test_a_number_is_a_name_where_columns_are_named_by_numbers():
+    def gaussian(columns):
+        return mvn.Gaussian(pd.Series([10.0, 20, 30], columns), 1.0)
+
+    assert gaussian([1, 2, 3]).marginal([1, 3]).mean.tolist() == [10, 30]
+    assert gaussian([0, 1, 2]).marginal([-1]).mean.tolist() == [30]
+    assert gaussian(list("abc")).marginal([1]).columns == ("b",)
+    for columns in ([1, 2, 3], ["a", 2.0, "c"]):
+        with pytest.raises(ValueError, match="no column 0"):
+            gaussian(columns).marginal([0])

@@ -22,7 +22,7 @@ from mvn_jax._runtime.types import Array
 from mvn_jax._solve.curvature import dense_matrix, derivatives
 from mvn_jax._solve.local import Flat, Local
 from mvn_jax.covariance import Dense
-from mvn_jax.covariance._base import log_densities
+from mvn_jax.covariance._base import check_dense_size, log_densities
 
 Information = Literal["observed", "expected", "sandwich"]
 Steps = Float[Array, "k size"]
@@ -35,6 +35,7 @@ def observed_steps(local: Local, data: Data) -> Steps:
 
 
 def expected_steps(local: Local, data: Data) -> Steps:
+    check_dense_size(data.values.shape[1], "the expected information")
     hessian, places = dense_matrix(functools.partial(_expected_product, local, data), local)
     information = -hessian
     if local.boundary.size:

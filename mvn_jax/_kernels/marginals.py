@@ -31,14 +31,18 @@ def is_squarable(scale_tril: Matrix) -> Scalar:
 class Padded(Form):
     """The gaps become independent columns of variance one, which add nothing to either term."""
 
-    cov: Float[Array, "*batch d d"]
-    invalid: Float[
-        Array, "*batch"
-    ]  # zero, or NaN if S is not a covariance, whatever the mask hides
+    corr: Float[Array, "*batch d d"]  # S in units of `spread`, where no derivative overflows
+    spread: Float[Array, "*batch d"]
+    invalid: Float[Array, "*batch"]  # zero, or NaN if S is no covariance, whatever the mask hides
+
+    @classmethod
+    def of(cls, cov: Float[Array, "*batch d d"], invalid: Float[Array, "*batch"]) -> "Padded":
+        spread = linalg.diagonal(constant(cov)) ** 0.5
+        return cls(cov * (1 / spread[..., :, None]) * (1 / spread[..., None, :]), spread, invalid)
 
     @property
     def values_per_row(self) -> int:
-        return 4 * (self.cov.shape[-1] + 1) ** 2
+        return 4 * (self.corr.shape[-1] + 1) ** 2
 
     @property
     def cached_rows(self) -> int:
@@ -46,9 +50,10 @@ class Padded(Form):
 
     def terms(self, residuals: Table, mask: Mask) -> Terms:
         xp, both = namespace(self, mask), mask[..., :, None] & mask[..., None, :]
-        padded = xp.where(both, self.cov, np.eye(mask.shape[-1], dtype=bool))
-        log_det, distance = batches.of_matrices(padded, residuals)
-        return log_det + self.invalid, distance
+        padded = xp.where(both, self.corr, np.eye(mask.shape[-1], dtype=bool))
+        log_det, distance = batches.of_matrices(padded, residuals * (1 / self.spread))
+        of_units = 2 * (mask * xp.log(self.spread)).sum(axis=-1)
+        return log_det + of_units + self.invalid, distance
 
 
 @pytree

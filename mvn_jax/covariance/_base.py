@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
 from mvn_jax._data.likelihood import Pooled, log_density
-from mvn_jax._kernels import batches, gaps, linalg, marginals, rounding, sums
+from mvn_jax._data.needs import MOST_DENSE_COLUMNS
+from mvn_jax._kernels import batches, gaps, linalg, marginals, sums
 from mvn_jax._kernels import distances as tuned
 from mvn_jax._kernels.forms import Either, Form, count_of
 from mvn_jax._kernels.sums import Residuals
@@ -84,6 +85,7 @@ class Structure(Form):
 
     def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
         """For n rows with a mask. Given `widths`, it is the quick one at any conditioning."""
+        check_dense_size(self.width, "a row with gaps")
         if widths is not None:
             return self.listed(widths)
         root = self.scale_tril()
@@ -103,9 +105,9 @@ class Structure(Form):
         return self.listed(usual_widths(self.width, traced))
 
     def _padded(self) -> marginals.Padded:
-        return marginals.Padded(
-            self.dense(), 0 * constant(linalg.log_det_of_root(self.scale_tril()))
-        )
+        check_dense_size(self.width, "a row with gaps")
+        invalid = 0 * constant(linalg.log_det_of_root(self.scale_tril()))
+        return marginals.Padded.of(self.dense(), invalid)
 
     def _form_for(self, residuals: Residuals, widths: Sequence[int] | None) -> Form:
         if residuals.mask is None:
@@ -159,11 +161,9 @@ class Structure(Form):
     def inverse_diagonal(self) -> Float[Array, "*batch d"]:
         return linalg.squared_norms(linalg.invert_lower(self.scale_tril()).mT)
 
-    def amplification(self, magnitude: Float[Array, " d"]) -> Array:
-        """By how much whitening magnifies a relative error in columns of these magnitudes."""
-        xp = namespace(self, magnitude)
-        growth = magnitude * xp.sqrt(self.inverse_diagonal())
-        return xp.where(xp.isnan(growth), xp.inf, growth).max()
+    def times(self, rows: Rows) -> Rows:
+        """S r for each row."""
+        return linalg.rows_times(rows, self.dense())
 
     def solve(self, rows: Rows) -> Rows:
         """S^-1 r for each row."""
@@ -178,22 +178,16 @@ class Structure(Form):
         """Rows of this covariance, from `normal(k)`, which gives k standard normals for each."""
         return self.root()(normal(self.width))
 
-    def trace_against(self, other: "Structure") -> Float[Array, "*batch"]:
-        """tr(other^-1 S)."""
-        return other.column_distances(self.scale_tril())
-
-    def column_distances(self, matrix: Float[Array, "*batch d k"]) -> Float[Array, "*batch"]:
-        """tr(M^T S^-1 M)."""
-        return self.map_batch(_with_batch_axis).distances(matrix.mT).sum(axis=-1)
-
     # Marginal and conditional distributions.
 
     def take(self, kept: Indices) -> "Structure":
         """The covariance of these columns."""
+        check_dense_size(self.width, "a marginal distribution")
         return Cholesky(linalg.triangular_root(self.scale_tril()[..., kept, :].mT))
 
     def given(self, seen: Indices, rest: Indices) -> tuple[RowMap, "Structure"]:
         """The map from residuals in `seen` to those expected in `rest`, and what is left of S."""
+        check_dense_size(self.width, "conditioning")
         root, count = self.take(np.concatenate([seen, rest])).scale_tril(), len(seen)
 
         gain = root[..., count:, :count] @ linalg.invert_lower(root[..., :count, :count])
@@ -201,6 +195,7 @@ class Structure(Form):
 
     def conditional(self, residuals: Float[Array, "n d"], mask: Mask) -> tuple[Array, Array]:
         """The expected residuals, and their variances, given each row's observed cells."""
+        check_dense_size(self.width, "filling gaps")
         xp, root = namespace(self, residuals), self.scale_tril()
         if self.batch_shape:
             return marginals.ByFactor(root).conditional(residuals, mask)
@@ -227,18 +222,13 @@ class Cholesky(Structure):
     rounding_power = 1
 
     def dense(self) -> Array:
-        return linalg.times_transpose(self.factor)
+        return linalg.formed(self.scale_tril())
 
     def scale_tril(self) -> Array:
         return self.factor
 
     def diagonal(self) -> Array:
-        return linalg.squared_norms(self.factor)
-
-    def amplification(self, magnitude: Float[Array, " d"]) -> Array:
-        if self.batch_shape:
-            return super().amplification(magnitude)
-        return rounding.amplification(self.factor, magnitude)
+        return linalg.squared_norms(self.scale_tril())
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         if mask is not None:
@@ -267,6 +257,17 @@ class Cholesky(Structure):
 
 
 @pytree
+class CoarseCholesky(Cholesky):
+    """A factor that is trusted only as far as S itself, which it or its slopes may come from."""
+
+    rounding_power = 2
+
+    def scale_tril(self) -> Array:
+        """So that a gradient in this pytree has nothing above the diagonal."""
+        return namespace(self).tril(self.factor)
+
+
+@pytree
 class _Whitener(Form):
     matrix: Float[Array, "d d"]
     log_det: Array
@@ -288,6 +289,15 @@ class _Unformed:
 
     def terms(self, rows: Any, mask: None) -> Terms:
         return linalg.log_det_of_root(self.factor), tuned.distances(self.residuals, self.factor)
+
+
+def check_dense_size(width: int, what: str) -> None:
+    """Refuse to form a huge matrix that the caller has not asked for."""
+    if width > MOST_DENSE_COLUMNS:
+        raise ValueError(
+            f"with this covariance, {what} needs a dense {width:,} x {width:,} matrix, and those "
+            f"are limited to {MOST_DENSE_COLUMNS:,} columns"
+        )
 
 
 def log_densities(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
@@ -312,6 +322,6 @@ def _times_root(root: Array, rows: Array) -> Array:
     return linalg.rows_times(rows, root.mT)
 
 
-def _with_batch_axis(array: Array, rank: int) -> Array:
-    """A last batch axis of length one, if there are any."""
+def with_batch_axis(array: Array, rank: int) -> Array:
+    """For `map_batch`: a last batch axis of length one, if there are any."""
     return namespace(array).expand_dims(array, -rank - 1) if array.ndim > rank else array

@@ -28,10 +28,10 @@ class Covariance(Protocol):
 
 
 @pytree
-class Custom(Structure):
+class UsersStructure(Structure):
     """Gives a `Covariance` the other methods."""
 
-    own: Any
+    own: Covariance
 
     @property
     def width(self) -> int:
@@ -77,7 +77,7 @@ def as_structure(matrix: Any, d: int | None, kind: str = "cov") -> Structure:
                 f"{type(matrix).__name__} must be a pytree, such as a NamedTuple, with the "
                 "methods distances, log_det and dense"
             )
-        return Custom(matrix)
+        return UsersStructure(matrix)
     xp = namespace(matrix)
     matrix = xp.asarray(matrix)
     if matrix.ndim == 0:

@@ -12,7 +12,15 @@ from mvn_jax._kernels.forms import Either, Form
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
 from mvn_jax._runtime.types import Array, pytree
-from mvn_jax.covariance._base import Cholesky, Indices, Mask, Rows, Structure, Terms
+from mvn_jax.covariance._base import (
+    Cholesky,
+    Indices,
+    Mask,
+    Rows,
+    Structure,
+    Terms,
+    check_dense_size,
+)
 
 
 @pytree
@@ -131,6 +139,7 @@ class FromEntries(Structure):
         return self.entries(namespace().arange(self.width))
 
     def take(self, kept: Indices) -> Structure:
+        check_dense_size(len(kept), "a marginal distribution")
         return Dense(self.entries(kept))
 
 

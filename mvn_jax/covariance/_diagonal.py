@@ -64,14 +64,14 @@ class Diagonal(Structure):
     def inverse_diagonal(self) -> Array:
         return 1 / self.variances
 
+    def times(self, rows: Rows) -> Rows:
+        return rows * self.variances
+
     def solve(self, rows: Rows) -> Rows:
         return rows / self.variances
 
     def root(self) -> RowMap:
         return Partial(_scale, self.variances**0.5)
-
-    def trace_against(self, other: Structure) -> Array:
-        return (self.variances * other.inverse_diagonal()).sum(axis=-1)
 
     def take(self, kept: Indices) -> Structure:
         return Diagonal(self.variances[..., kept])

@@ -67,18 +67,15 @@ class Kronecker(FromEntries):
     def inverse_diagonal(self) -> Array:
         return _outer(*(part.inverse_diagonal() for part in self._parts()))
 
+    def times(self, rows: Rows) -> Rows:
+        return _both_sides(self.left, self.right, rows)
+
     def solve(self, rows: Rows) -> Rows:
         left, right = map(linalg.invert_lower, self._roots())
         return _both_sides(left.mT, right.mT, _both_sides(left, right, rows))
 
     def root(self) -> RowMap:
         return Partial(_both_sides, *self._roots())
-
-    def trace_against(self, other: Structure) -> Array:
-        if not isinstance(other, Kronecker) or other.left.shape[-1] != self.left.shape[-1]:
-            return super().trace_against(other)
-        (left, right), (other_left, other_right) = self._parts(), other._parts()
-        return left.trace_against(other_left) * right.trace_against(other_right)
 
     def take(self, kept: Indices) -> Structure:
         if (grid := self._grid(kept)) is None:

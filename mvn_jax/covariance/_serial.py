@@ -65,6 +65,18 @@ class Equicorrelated(_Serial):
         along, across = self._eigenvalues()
         return _rescale(1 / self.spread, 1 / along, 1 / across, rows / self.spread)
 
+    def times(self, rows: Rows) -> Rows:
+        return _rescale(self.spread, *self._eigenvalues(), rows * self.spread)
+
+    def conditional(self, residuals: Rows, mask: Mask) -> tuple[Array, Array]:
+        """Every gap has the same regression on the sum of the observed cells."""
+        z, rho = residuals / self.spread, self.rho[..., None]
+        count = mask.sum(axis=-1, keepdims=True, dtype=z.dtype)
+        along = 1 + (count - 1) * rho
+        expected = rho * z.sum(axis=-1, keepdims=True) / along
+        left = (1 - rho) * (1 + count * rho) / along
+        return expected * self.spread, left * self.spread**2
+
     def root(self) -> RowMap:
         return Partial(_rescale, self.spread, *(value**0.5 for value in self._eigenvalues()))
 
@@ -91,15 +103,9 @@ class Autoregressive(_Serial):
         if mask is None:
             slope, last = xp.where(index > 0, rho, 0), _shifted(z, 0)
         else:
-            seen = _shifted(xp.where(mask, index, -1), -1)
-            seen = (
-                np.maximum.accumulate(seen, -1)
-                if xp is np
-                else lax.cummax(xp.asarray(seen), seen.ndim - 1)
-            )
-            slope = xp.where(mask & (seen >= 0), _power(rho, index - seen), 0)
-            last = xp.take_along_axis(z, xp.broadcast_to(xp.maximum(seen, 0), z.shape), axis=-1)
-        left = (1 - slope) * (1 + slope)
+            slope, last = _last_seen(rho, z, mask)
+            slope = xp.where(mask, slope, 0)
+        left = _unexplained(slope)
         log_det = log_det + xp.log(left).sum(axis=-1) + 0 * xp.log(1 - self.rho**2)
         return log_det, ((z - slope * last) ** 2 / left).sum(axis=-1)
 
@@ -113,8 +119,40 @@ class Autoregressive(_Serial):
         beside = _shifted(z, 0) + _shifted(z[..., ::-1], 0)[..., ::-1]
         return self.inverse_diagonal() * rows - rho / (1 - rho**2) * beside / self.spread
 
+    def times(self, rows: Rows) -> Rows:
+        z, rho = rows * self.spread, self.rho[..., None]
+        forward, backward = _decayed_sums(rho, z), _decayed_sums(rho, z[..., ::-1])[..., ::-1]
+        return self.spread * (forward + backward - z)
+
     def root(self) -> RowMap:
         return Partial(_recursion, self.spread, self.rho)
+
+    def conditional(self, residuals: Rows, mask: Mask) -> tuple[Array, Array]:
+        """A gap depends only on the nearest observed cell to each side."""
+        z, rho = residuals / self.spread, self.rho[..., None]
+        left, before = _last_seen(rho, z, mask)
+        right, after = (part[..., ::-1] for part in _last_seen(rho, z[..., ::-1], mask[..., ::-1]))
+        new_left, new_right = _unexplained(left), _unexplained(right)
+        across = _unexplained(left * right)
+        expected = (left * new_right * before + right * new_left * after) / across
+        return expected * self.spread, new_left * new_right / across * self.spread**2
+
+
+def _last_seen(rho: Array, z: Rows, mask: Mask) -> tuple[Array, Array]:
+    """Each cell's correlation with the last observed one before it, or zero, and that one."""
+    xp = namespace(rho, z, mask)
+    index = xp.arange(z.shape[-1], dtype=np.int32)
+    places = _shifted(xp.where(mask, index, -1), -1)
+    if xp is np:
+        places = np.maximum.accumulate(places, axis=-1)
+    else:
+        places = lax.cummax(xp.asarray(places), places.ndim - 1)
+    values = xp.take_along_axis(z, xp.broadcast_to(xp.maximum(places, 0), z.shape), axis=-1)
+    return xp.where(places >= 0, _power(rho, index - places), 0), values
+
+
+def _unexplained(correlation: Array) -> Array:
+    return (1 - correlation) * (1 + correlation)
 
 
 def _power(base: Array, exponent: Array) -> Array:
@@ -139,18 +177,20 @@ def _shifted(rows: Array, first: int) -> Array:
 
 
 def _recursion(spread: Array, rho: Array, noise: Array) -> Array:
-    """x_j = rho x_(j-1) + sqrt(1 - rho^2) z_j, by doubling the reach of each pass."""
-    xp, d = namespace(spread, noise), noise.shape[-1]
-    rho, index = rho[..., None], xp.arange(d)
-    rows = noise * xp.where(index > 0, (1 - rho**2) ** 0.5, 1)
+    """x_j = rho x_(j-1) + sqrt(1 - rho^2) z_j."""
+    xp, rho = namespace(spread, noise), rho[..., None]
+    innovations = noise * xp.where(xp.arange(noise.shape[-1]) > 0, _unexplained(rho) ** 0.5, 1)
+    return spread * _decayed_sums(rho, innovations)
+
+
+def _decayed_sums(rho: Array, rows: Rows) -> Rows:
+    """x_j = rho x_(j-1) + r_j, by doubling the reach of each pass."""
+    xp, d = namespace(rho, rows), rows.shape[-1]
 
     def extend(turn: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (rows, slope), reach = state, 1 << turn
-        return rows + xp.where(index >= reach, slope * xp.roll(rows, reach, -1), 0), slope**2
+        (sums, slope), reach = state, 1 << turn
+        earlier = xp.where(xp.arange(d) >= reach, xp.roll(sums, reach, -1), 0)
+        return sums + slope * earlier, slope**2
 
-    state, turns = (rows, rho), (d - 1).bit_length()
-    if isinstance(rows, jax.Array):
-        return spread * control.fori_loop(turns, extend, state)[0]
-    for turn in range(turns):
-        state = extend(turn, state)
-    return spread * state[0]
+    rows = xp.broadcast_to(rows, xp.broadcast_shapes(rows.shape, rho.shape))
+    return control.counted_loop((d - 1).bit_length(), extend, (rows, rho))[0]

@@ -89,11 +89,9 @@ class Family:
     def start_at(self, covariance: Structure) -> PyTree:
         """Near a covariance of any structure."""
         spread = covariance.diagonal() ** 0.5
-        root = covariance.scale_tril
 
         def times_correlations(vectors: Array) -> Array:
-            scaled = root() / spread[:, None]
-            return scaled @ (scaled.T @ vectors)
+            return (covariance.times(vectors.T / spread) / spread).T
 
         return self.start(Pilot(spread, times_correlations))
 

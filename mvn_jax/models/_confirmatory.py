@@ -18,7 +18,6 @@ from mvn_jax._solve.metric import RADIUS
 from mvn_jax.covariance import LowRank, Structure
 from mvn_jax.models._built_in import Family, Frame, Pilot
 from mvn_jax.models._factor import (
-    FEW_COLUMNS,
     WEAK_INFORMATION,
     Factored,
     covariance_of,
@@ -90,8 +89,7 @@ class Confirmatory(Factored):
             np.ones(len(unique), np.int8),
         )
         move = Partial(_move, units, mirror, axes, sizes, right, unique_units)
-        stretch = len(pattern) * (len(pattern) > FEW_COLUMNS)
-        return Frame(move, free, RADIUS, xp.concatenate([boundary, singular]), stretch)
+        return Frame(move, free, RADIUS, xp.concatenate([boundary, singular]))
 
     def estimates(self, params: Params, d: int) -> tuple[dict[str, Array], Structure]:
         xp, (loadings, root, unique), pattern = namespace(params), params, self.pattern.array

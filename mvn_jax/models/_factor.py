@@ -20,11 +20,12 @@ from mvn_jax._solve.metric import RADIUS
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
 from mvn_jax.covariance import Dense, LowRank, Structure
+from mvn_jax.covariance._base import CoarseCholesky
 from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot
 
 Factors = tuple[Array, Vector]  # F and s
 
-# Up to here the dense matrix costs next to nothing, compiles sooner, and leaves room for spare
+# Up to here a dense factor costs next to nothing, compiles sooner, and leaves room for spare
 # factors of zero, so that one compiled program serves several numbers of them.
 FEW_COLUMNS, _FACTORS_AT_A_TIME = 48, 8
 WEAK_INFORMATION = 0.05  # a floor, which keeps the steps of what has almost none within reason
@@ -119,10 +120,7 @@ class Exploratory(Factored):
         )
         units, boundary = unique_frame(covariance)
         free = np.tri(d, columns, dtype=np.int8) * (np.arange(columns) < k)
-        stretch = strengths[0] ** 2 * (d > FEW_COLUMNS) * (~boundary).all()
-        return Frame(
-            Partial(_move, *parts, units), (free, np.ones(d, np.int8)), RADIUS, boundary, stretch
-        )
+        return Frame(Partial(_move, *parts, units), (free, np.ones(d, np.int8)), RADIUS, boundary)
 
     def estimates(self, params: Factors, d: int) -> tuple[dict[str, Array], Structure]:
         xp, loadings, unique = namespace(params), params[0][:, : self.k], params[1] ** 2
@@ -158,10 +156,12 @@ class Exploratory(Factored):
 
 
 def covariance_of(params: Factors) -> Structure:
-    factor, variances = params[0], params[1] ** 2
+    factor, unique = params
     if len(factor) > FEW_COLUMNS:
-        return LowRank(factor, variances)
-    return Dense(factor @ factor.T + linalg.diagonal_matrix(variances))
+        return LowRank(factor, unique**2)
+    # By QR, as the matrix would round a small unique variance away.
+    rows = namespace(params).concatenate([factor.T, linalg.diagonal_matrix(unique)])
+    return CoarseCholesky(linalg.triangular_root(rows))
 
 
 def unique_frame(covariance: LowRank) -> tuple[Vector, Array]:

@@ -129,6 +129,7 @@ def test_the_algebra_in_numpy(name, batch):
     assert type(dense) is np.ndarray
     assert_close(structure.log_det(), np.linalg.slogdet(dense)[1], 1e-11)
     assert_close(structure.solve(rows), np.einsum("...i,...ij->...j", rows, inverse), 1e-10)
+    assert_close(structure.times(rows), np.einsum("...i,...ij->...j", rows, dense), 1e-12)
     assert_close(structure.distances(rows), (structure.solve(rows) * rows).sum(axis=-1), 1e-10)
     assert_close(structure.diagonal(), dense.diagonal(0, -2, -1), 1e-12)
     assert_close(structure.inverse_diagonal(), inverse.diagonal(0, -2, -1), 1e-10)
