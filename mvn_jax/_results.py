@@ -14,7 +14,7 @@ from mvn_jax._runtime.modes import is_single, namespace, plain_rules, remembered
 from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._runtime.values import Value
 from mvn_jax._solve.loop import History
-from mvn_jax._status import Status
+from mvn_jax._status import Status, Verdict
 from mvn_jax.covariance import Structure
 
 Formed = TypeVar("Formed")
@@ -93,7 +93,7 @@ class Fit(Value):
     params: PyTree
     log_likelihood: Scalar
     n_parameters: Scalar
-    status: Any
+    status: Status | Array
     steps: Scalar
     gradient_norm: Scalar
     tolerance: Scalar
@@ -110,7 +110,7 @@ class Fit(Value):
     _slopes: Array | None  # on named covariates
     _boundary: Array
     _flat: Scalar  # in how many directions the data say nothing
-    _saturated: Any
+    _saturated: tuple[Scalar, Scalar] | None  # the value and the size of the free fit
     _fingerprint: Array  # `compare` knows the data by it
     # For `verify` and `standard_errors`: the model as it was fitted, and its own parameters.
     _model: Any
@@ -177,11 +177,9 @@ class Fit(Value):
             return None
         value, count = self._saturated
         df = int(count) - int(self.n_parameters)
-        return (
-            Comparison.of(value - self.log_likelihood, df)
-            if df > 0 and np.isfinite(value)
-            else None
-        )
+        if df <= 0 or not np.isfinite(value):
+            return None
+        return Comparison.of(value - self.log_likelihood, df)
 
     @property
     def zero_variances(self) -> tuple[str, ...]:
@@ -203,7 +201,7 @@ class Fit(Value):
                 "difference of the log_likelihood of two fits"
             )
 
-    def text(self, by_column: Mapping[str, Any] | None = None) -> str:
+    def text(self, by_column: Mapping[str, Array] | None = None) -> str:
         """What `print` shows, with more values for each column if they are given."""
         return tables.fit_text(self, by_column or {})
 
@@ -250,7 +248,7 @@ class Report(Value):
     `unused_parameters`, which move no observed cell, and of the `zero_variances`.
     """
 
-    verdict: Any
+    verdict: Verdict | Array
     gradient_norm: Scalar
     tolerance: Scalar
     hessian_min: Scalar

@@ -18,10 +18,11 @@ from mvn_jax._kernels import linalg, merging, roots, rounding
 from mvn_jax._kernels.reduce import Reduction
 from mvn_jax._runtime.modes import cast, is_traced, namespace, plain_rules
 from mvn_jax._runtime.types import Matrix, Names, Scalar, Vector, pytree, static
+from mvn_jax._runtime.values import Value
 
 
 @pytree
-class Summary:
+class Summary(Value):
     """All that the likelihood needs to know about complete rows. A pytree.
 
     The covariance (divisor n) is held as a lower-triangular `root`, which keeps twice the digits
@@ -47,6 +48,7 @@ class Summary:
             xp, dtype = jnp if is_traced(self.root) else np, self.root.dtype
             zeros = xp.zeros(self.mean.shape, dtype), xp.zeros(self.root.shape, dtype)
             object.__setattr__(self, "lost", Reduction(0.0, *zeros, 0.0))
+        super().__post_init__()
 
     @property
     def cov(self) -> Matrix:

@@ -1,8 +1,9 @@
 """A scikit-learn estimator. It needs the `sklearn` extra."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import mvn_jax as mvn
 from mvn_jax._arrays import labels
@@ -10,10 +11,12 @@ from mvn_jax._arrays.numbers import FLOAT64_EPSILON, as_numbers
 from mvn_jax._data.chunks import Chunk
 from mvn_jax._kernels.linalg import invert_lower, times_transpose
 from mvn_jax._runtime.extras import require
+from mvn_jax._runtime.types import Array, Names
 
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, DensityMixin  # noqa: E402
+from sklearn.utils import Tags  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["GaussianMLE"]
@@ -49,7 +52,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         self.max_steps = max_steps
         self.starts = starts
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
         """If it fails, the estimator is left unfitted."""
         try:
             result = self._fitted(X)
@@ -60,7 +63,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         self.result_, self.n_iter_, self.location_ = result, result.steps, result.mean
         return self
 
-    def _fitted(self, X: Any) -> mvn.Fit:
+    def _fitted(self, X: ArrayLike) -> mvn.Fit:
         rows = self._rows(X, reset=True, ensure_min_samples=2)
         # What validation drops: the names, and the precision that each column was stored in.
         names = getattr(self, "feature_names_in_", None)
@@ -97,22 +100,26 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         return _precision(self.result_.scale_tril)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """The log-density of the observed entries of each row."""
         rows, mask = self._observed(X)
         return np.asarray(self.result_.gaussian.logpdf(rows, mask))
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: object = None) -> float:
         """The mean of `score_samples`."""
         return float(self.score_samples(X).mean())
 
-    def mahalanobis(self, X: Any) -> np.ndarray:
+    def mahalanobis(self, X: ArrayLike) -> np.ndarray:
         """The squared Mahalanobis distance of the observed entries of each row."""
         rows, mask = self._observed(X)
         return np.asarray(self.result_.gaussian.mahalanobis(rows, mask))
 
     def error_norm(
-        self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
+        self,
+        comp_cov: ArrayLike,
+        norm: str = "frobenius",
+        scaling: bool = True,
+        squared: bool = True,
     ) -> float:
         """The "frobenius" or "spectral" norm of `comp_cov - covariance_`.
 
@@ -126,7 +133,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         square /= len(error) if scaling else 1
         return float(square if squared else np.sqrt(square))
 
-    def _observed(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    def _observed(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray | None]:
         check_is_fitted(self)
         rows, fit = self._rows(X, reset=False), self.result_
         if fit._slopes is not None:  # as if each row had the average covariates
@@ -137,22 +144,22 @@ class GaussianMLE(DensityMixin, BaseEstimator):
         observed = ~np.isnan(rows)
         return rows, None if observed.all() else observed
 
-    def _rows(self, X: Any, **options: Any) -> np.ndarray:
+    def _rows(self, X: ArrayLike, **options: bool | int) -> np.ndarray:
         if np.ma.isMaskedArray(X) or isinstance(X, list | tuple):  # validation would drop a mask
             X = as_numbers(X, "X").values
         return validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan", **options)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
 
 
-def _precision(scale_tril: Any) -> np.ndarray:
+def _precision(scale_tril: Array) -> np.ndarray:
     return np.asarray(times_transpose(invert_lower(scale_tril).T))
 
 
-def _in_order(matrix: Any, columns: Any) -> Any:
+def _in_order(matrix: ArrayLike, columns: Names) -> Array:
     values, names = labels.square_matrix(matrix, "comp_cov")
     for axis in (0, 1):
         values = labels.in_order(values, names, columns, "comp_cov", axis)

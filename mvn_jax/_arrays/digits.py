@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from mvn_jax._arrays.numbers import is_foreign
-from mvn_jax._runtime.types import Array
+from mvn_jax._runtime.types import Array, Scalar
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it is None, or an array of real numbers that carries neither labels nor a mask."""
     if type(value) is np.ndarray:
         is_real = value.dtype.kind in "biuf" or value.dtype == jnp.bfloat16
@@ -19,7 +20,7 @@ def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, jax.Array)
 
 
-def are_safe(*values: Any) -> bool:
+def are_safe(*values: object) -> bool:
     """Whether JAX takes these as they are. Each eager call asks, so it has to be quick."""
     for value in values:
         if type(value) is np.ndarray:
@@ -32,15 +33,15 @@ def are_safe(*values: Any) -> bool:
     return True
 
 
-def common_float(values: list[Any]) -> Any:
+def common_float(values: list[Scalar]) -> np.dtype:
     """The dtype that JAX would compute in, but at least float32."""
-    kinds: list[Any] = [getattr(value, "dtype", type(value)) for value in values]
+    kinds: list[DTypeLike] = [getattr(value, "dtype", type(value)) for value in values]
     weak = [getattr(value, "weak_type", type(value) in (int, float)) for value in values]
     return _common_float(tuple(zip(kinds, weak, strict=True)), jax.enable_x64.value)
 
 
 @functools.cache
-def _common_float(kinds: tuple[tuple[Any, bool], ...], x64: bool) -> Any:
+def _common_float(kinds: tuple[tuple[DTypeLike, bool], ...], x64: bool) -> np.dtype:
     if any(np.dtype(kind).kind == "c" for kind, _ in kinds):
         raise ValueError("the data, mean and matrix must be real, not complex")
     strong = [jax.dtypes.canonicalize_dtype(kind) for kind, weak in kinds if not weak]
@@ -49,23 +50,24 @@ def _common_float(kinds: tuple[tuple[Any, bool], ...], x64: bool) -> Any:
         return jnp.promote_types(dtype, jnp.float32)
 
 
-def centring(rows: Array, mean: Array, dtype: Any) -> tuple[Array, Array, Array | None]:
+def centring(rows: Array, mean: Array, dtype: DTypeLike) -> tuple[Array, Array, Array | None]:
     """Arrays that `dtype` holds exactly, and whose (rows - mean) - fine is the residual."""
     if not (_is_finer(rows, dtype) or _is_finer(mean, dtype)):
         return rows, mean, None
     with np.errstate(over="ignore", invalid="ignore"):
-        subtractable = isinstance(rows, np.ndarray) and not isinstance(mean, jax.core.Tracer)
-        if subtractable and np.broadcast(rows, np.asarray(mean)).shape == rows.shape:
+        can_subtract_now = isinstance(rows, np.ndarray) and not isinstance(mean, jax.core.Tracer)
+        if can_subtract_now and np.broadcast(rows, np.asarray(mean)).shape == rows.shape:
             residuals = np.empty(rows.shape, dtype)
             np.subtract(rows, np.asarray(mean), out=residuals, dtype=np.float64)
             return residuals, np.zeros(rows.shape[-1], dtype), None
         (rows, rows_rest), (mean, mean_rest) = split(rows, dtype), split(mean, dtype)
         if rows_rest is None:
             return rows, mean, mean_rest
-        return rows, mean, -rows_rest if mean_rest is None else mean_rest - rows_rest
+        fine = -rows_rest if mean_rest is None else mean_rest - rows_rest
+        return rows, mean, fine
 
 
-def rounded(value: Any, dtype: Any) -> Any:
+def rounded(value: Any, dtype: DTypeLike) -> Any:
     """As `dtype`. JAX itself would wrap a host integer around to 32 bits first."""
     if not isinstance(value, np.ndarray | np.generic) or value.dtype == dtype:
         return value
@@ -73,13 +75,13 @@ def rounded(value: Any, dtype: Any) -> Any:
         return np.asarray(value, dtype)
 
 
-def _is_finer(values: Array, dtype: Any) -> bool:
+def _is_finer(values: Array, dtype: DTypeLike) -> bool:
     if isinstance(values, jax.Array) or dtype == np.float64:
         return False
     return not np.can_cast(values.dtype, dtype)
 
 
-def split(values: Array, dtype: Any) -> tuple[Array, Array | None]:
+def split(values: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
     """The values as `dtype` holds them, and what is left over, if anything is."""
     if not _is_finer(values, dtype):
         return values, None

@@ -1,11 +1,11 @@
 """The one place where labels meet. Columns are matched by name; a row index has to agree."""
 
-import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from mvn_jax._arrays.numbers import Numbers, as_frame, as_numbers
+from mvn_jax._arrays.numbers import Numbers, RowIndex, as_frame, as_numbers
 from mvn_jax._arrays.wording import listing
 from mvn_jax._io.names import plain_names
 from mvn_jax._runtime.types import Array, Names
@@ -14,7 +14,7 @@ from mvn_jax._runtime.types import Array, Names
 class Index:
     """A pandas index or None, fit to be a static field: it is compared by identity."""
 
-    def __init__(self, labels: Any) -> None:
+    def __init__(self, labels: RowIndex | None) -> None:
         self.labels = labels
 
 
@@ -43,30 +43,34 @@ def in_order(values: Array, names: Names, wanted: Names, what: str, axis: int = 
     return values if order is None else values.take(np.array(order), axis=axis)
 
 
-def check_same_rows(**indexes: Any) -> None:
+def check_same_rows(**indexes: RowIndex | None) -> None:
     """Rows go by position, so pandas indexes that say otherwise are refused."""
-    given = [pair for pair in indexes.items() if pair[1] is not None]
-    for (first, ours), (name, theirs) in itertools.product(given[:1], given[1:]):
-        if len(ours) == len(theirs) and not ours.equals(theirs):
-            shuffled = ours.isin(theirs).all()
-            cause = (
-                f"that of the {first} in another order" if shuffled else f"not that of the {first}"
-            )
-            by_label = f".loc[{first}.index] to match them by label, or " * bool(shuffled)
+    given = [(name, index) for name, index in indexes.items() if index is not None]
+    for name, theirs in given[1:]:
+        first, ours = given[0]
+        if len(ours) != len(theirs) or ours.equals(theirs):
+            continue  # another length is an error of shape, which is reported elsewhere
+        if ours.isin(theirs).all():
             raise ValueError(
-                f"the row index of the {name} is {cause}. "
-                f"Use {by_label}.to_numpy() to go by position"
+                f"the row index of the {name} is that of the {first} in another order. Use "
+                f".loc[{first}.index] to match them by label, or .to_numpy() to go by position"
             )
+        raise ValueError(
+            f"the row index of the {name} is not that of the {first}. "
+            "Use .to_numpy() to go by position"
+        )
 
 
 def last_labels(numbers: Numbers) -> Names:
     """Those along the last axis: the columns of a frame, or the index of a series."""
-    if numbers.values.ndim == 2:
-        return numbers.columns
+    return numbers.columns if numbers.values.ndim == 2 else _index_labels(numbers)
+
+
+def _index_labels(numbers: Numbers) -> Names:
     return None if numbers.index is None else tuple(numbers.index)
 
 
-def square_matrix(matrix: Any, what: str) -> tuple[Array, Names]:
+def square_matrix(matrix: object, what: str) -> tuple[Array, Names]:
     """A matrix with its rows in the order of its columns, and the labels of those."""
     values, index, columns, *_ = as_numbers(matrix, what)
     if values.ndim != 2:
@@ -98,22 +102,22 @@ def strip_labels(structure: Any, **axes: int | None) -> None:
             object.__setattr__(structure, field, square_matrix(value, field)[0])
             continue
         numbers = as_numbers(value, field)
-        names = last_labels(numbers) if axis else numbers.index is not None and tuple(numbers.index)
+        names = last_labels(numbers) if axis else _index_labels(numbers)
         values = in_order(numbers.values, names or None, structure.columns, field, axis)
         object.__setattr__(structure, field, values)
         object.__setattr__(structure, "columns", structure.columns or names or None)
 
 
-def names_of(data: Any) -> Names:
+def names_of(data: object) -> Names:
     frame = as_frame(data) if hasattr(data, "columns") else None
     return None if frame is None else tuple(frame.columns)
 
 
-def row_index(data: Any) -> Any:
+def row_index(data: Any) -> RowIndex | None:
     return data.index if hasattr(data, "iloc") and as_frame(data) is not None else None
 
 
-def only_numbered(names: tuple[Any, ...], wanted: tuple[Any, ...]) -> bool:
+def only_numbered(names: tuple[Hashable, ...], wanted: tuple[Hashable, ...]) -> bool:
     """pandas numbers what has no names, and that says nothing against real ones."""
     numbered = tuple(range(len(names)))
     return numbered in (names, wanted) and set(names).isdisjoint(wanted)

@@ -1,5 +1,6 @@
 """Any array, nested list, series or frame as real numbers, with what else it carried."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +24,7 @@ RowIndex = Any  # a pandas index; pandas is optional
 
 class Numbers(NamedTuple):
     values: Array  # NaN where an entry was null or masked
-    index: Any = None  # a pandas index along the first axis
+    index: RowIndex | None = None
     columns: Names = None  # of a frame, or the name of a series
     epsilon: Any = FLOAT64_EPSILON  # of the type that each column was stored in
     observed: np.ndarray | None = None  # of a masked array
@@ -51,7 +52,8 @@ def as_numbers(data: Any, name: str) -> Numbers:
         return _from_array(data if isinstance(data, jax.Array) else np.asarray(data), name)
     observed = ~np.ma.getmaskarray(data)
     numbers = _from_array(np.ma.filled(data, 0), name)
-    values = np.where(observed, numbers.values, np.result_type(numbers.values, "f4").type(np.nan))
+    nan = np.result_type(numbers.values, np.float32).type(np.nan)  # float32 stays float32
+    values = np.where(observed, numbers.values, nan)
     return numbers._replace(values=values, observed=None if observed.all() else observed)
 
 
@@ -71,7 +73,7 @@ def as_frame(data: Any) -> Any:
     return found if isinstance(found, narwhals.DataFrame) else None
 
 
-def epsilon_of(dtype: Any) -> float:
+def epsilon_of(dtype: np.dtype) -> float:
     coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
     return float(jnp.finfo(dtype).eps) if coarse else FLOAT64_EPSILON
 
@@ -81,25 +83,28 @@ def is_foreign(dtype: np.dtype) -> bool:
     return dtype.kind in "iuf" and (not dtype.isnative or dtype.itemsize > 8)
 
 
-def _from_list(data: Any, name: str, kinds: set[type]) -> Any:
+def _from_list(data: Sequence[Any], name: str, kinds: set[type]) -> Array:
     if not kinds <= {float, int} and is_traced(data):
         return jnp.asarray(data)
-    masked = any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
-    if kinds & {list, tuple} and type(np.ma.masked) in {
-        type(x) for row in data for x in _cells(row)
-    }:
-        data, masked = [np.ma.stack(list(map(np.ma.asarray, row))) for row in data], True
+    has_masked_rows = any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
+    if kinds & {list, tuple} and _has_masked_cell(data):
+        data, has_masked_rows = [_stack_masked(row) for row in data], True
     try:
-        return np.ma.stack(list(map(np.ma.asarray, data))) if masked else np.asarray(data)
+        return _stack_masked(data) if has_masked_rows else np.asarray(data)
     except ValueError:
         raise ValueError(f"{name} is ragged: its rows do not all have the same length") from None
 
 
-def _cells(row: Any) -> Any:
-    return row if isinstance(row, list | tuple) else ()
+def _has_masked_cell(rows: Sequence[object]) -> bool:
+    lists = (row for row in rows if isinstance(row, list | tuple))
+    return type(np.ma.masked) in {type(cell) for row in lists for cell in row}
 
 
-def _rows_as_frame(rows: Any) -> Any:
+def _stack_masked(items: Sequence[object]) -> np.ndarray:
+    return np.ma.stack([np.ma.asarray(item) for item in items])
+
+
+def _rows_as_frame(rows: Sequence[object]) -> object:
     import pandas
 
     return pandas.DataFrame(rows).reset_index(drop=True)  # pandas matches their labels
@@ -136,15 +141,12 @@ def _from_frame(frame: "nw.DataFrame") -> Numbers:
     index, columns, kinds = nw.maybe_get_index(frame), tuple(frame.columns), frame.schema.dtypes()
     if not columns:
         return Numbers(np.empty((len(frame), 0)), index, columns, np.empty(0))
-    if len(set(kinds)) == 1 and (
-        kinds[0].is_float() or kinds[0].is_integer() or kinds[0] == nw.Boolean
-    ):
+    first = kinds[0]
+    if set(kinds) == {first} and (first.is_float() or first.is_integer() or first == nw.Boolean):
         values = frame.to_numpy()  # often without a copy
         if values.dtype.kind in "biuf":
-            epsilon = np.full(len(columns), _stored_epsilon(kinds[0]))
-            return _from_array(values, "the frame")._replace(
-                index=index, columns=columns, epsilon=epsilon
-            )
+            epsilon = np.full(len(columns), _stored_epsilon(first))
+            return Numbers(_from_array(values, "the frame").values, index, columns, epsilon)
 
     parts = [_from_column(frame.get_column(name)) for name in columns]
     if others := [place for place, part in enumerate(parts) if part is None]:

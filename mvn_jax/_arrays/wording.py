@@ -1,30 +1,35 @@
 """How messages name columns and parameters."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from mvn_jax._runtime.types import Names, PyTree
+from mvn_jax._runtime.types import Array, Names, PyTree
+
+AxisLabels = Callable[[str, int, int], Sequence[object] | None]
 
 
 def column_label(columns: Names, index: int) -> str:
     return str(index) if columns is None else repr(str(columns[index])[:60])
 
 
-def column_list(columns: Names, indices: Any, limit: int = 12) -> str:
-    labels = [column_label(columns, index) for index in indices[:limit]]
-    more = f" and {len(indices) - limit} more" if len(indices) > limit else ""
-    return f"column{'s' * (len(indices) > 1)} {', '.join(labels)}{more}"
+def column_list(columns: Names, indices: Sequence[int] | np.ndarray, limit: int = 12) -> str:
+    labels = ", ".join(column_label(columns, index) for index in indices[:limit])
+    noun = "columns" if len(indices) > 1 else "column"
+    return f"{noun} {labels}{_and_more(len(indices) - limit)}"
 
 
-def listing(names: Sequence[Any], limit: int = 20) -> str:
-    return str(list(names[:limit])) + (f" and {len(names) - limit} more" * (len(names) > limit))
+def listing(names: Sequence[object], limit: int = 20) -> str:
+    return f"{list(names[:limit])}{_and_more(len(names) - limit)}"
+
+
+def _and_more(count: int) -> str:
+    return f" and {count} more" if count > 0 else ""
 
 
 def entry_names(
-    params: PyTree, label: Callable[[str, int, int], Any] | None = None, places: Any = None
+    params: PyTree, label: AxisLabels | None = None, places: Sequence[int] | Array | None = None
 ) -> list[str]:
     """A name for each entry of a pytree, or for those at these `places` of its flat form.
 
@@ -32,22 +37,17 @@ def entry_names(
     """
     names, start = [], 0
     for path, leaf in jax.tree.leaves_with_path(params):
-        stem, shape = (
-            jax.tree_util.keystr(path, simple=True, separator=".") or "params",
-            np.shape(leaf),
-        )
+        stem = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+        shape, count = np.shape(leaf), np.size(leaf)
         axes = [
             (label and label(stem, axis, size)) or range(size) for axis, size in enumerate(shape)
         ]
-        own = np.arange(np.size(leaf)) if places is None else np.asarray(places) - start
-        for place in own[(own >= 0) & (own < np.size(leaf))]:
+        own = np.arange(count) if places is None else np.asarray(places) - start
+        for place in own[(own >= 0) & (own < count)]:
             index = zip(axes, np.unravel_index(place, shape), strict=True)
-            names.append(
-                f"{stem}[{', '.join(_index_text(axis[j], j) for axis, j in index)}]"
-                if shape
-                else stem
-            )
-        start += np.size(leaf)
+            subscripts = ", ".join(_index_text(axis[j], int(j)) for axis, j in index)
+            names.append(f"{stem}[{subscripts}]" if shape else stem)
+        start += count
     return names
 
 

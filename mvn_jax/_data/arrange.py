@@ -17,7 +17,6 @@ from mvn_jax._kernels import gaps
 from mvn_jax._kernels.sums import Residuals, count_by_row
 from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
 from mvn_jax._runtime.modes import cast, constant, namespace
-from mvn_jax._runtime.placement import aligned_zeros
 from mvn_jax._runtime.programs import device_program
 from mvn_jax._runtime.types import Array, Scalar, Vector
 from mvn_jax._summary import Summary
@@ -31,13 +30,19 @@ class Centred(NamedTuple):
 
 
 def from_summary(summary: Summary, leading: int, dtype: DTypeLike) -> Centred:
+    """The rows of `Moments`: the mean, and then the columns of the root."""
     xp = namespace(summary.mean, summary.root)
     anchor = constant(summary.mean[leading:]).astype(dtype)
-    joint = xp.concatenate([(summary.mean - xp.pad(anchor, (leading, 0)))[None], summary.root.T])
+    offset = summary.mean - xp.pad(anchor, (leading, 0))  # covariates are not centred
+    joint = xp.concatenate([offset[None], summary.root.T])
     n = namespace(summary.n).asarray(summary.n * 1.0, dtype)
-    weights = n * np.ones(len(joint), dtype)
-    design = joint[:, :leading] if leading else None
-    return Centred(Moments(n[()], joint[:, leading:].astype(dtype), weights, None, design), anchor)
+    moments = Moments(
+        n=n[()],
+        values=joint[:, leading:].astype(dtype),
+        weights=n * np.ones(len(joint), dtype),
+        design=joint[:, :leading] if leading else None,
+    )
+    return Centred(moments, anchor)
 
 
 def from_shifted_summary(
@@ -71,10 +76,10 @@ def from_host(
     n, d = observed.shape
     order, widths = sorted_by_gaps(observed)
     used, has_gaps = len(order), widths is not None
-    size = _padded_length(used, d, has_gaps) if padded else used
+    size = _padded_length(used, d) if padded else used
 
     def arranged(rows: np.ndarray) -> np.ndarray:
-        result = aligned_zeros((size, *rows.shape[1:]), rows.dtype)
+        result = np.zeros((size, *rows.shape[1:]), rows.dtype)
         rows.take(order, axis=0, out=result[:used], mode="clip")
         return result
 
@@ -98,13 +103,10 @@ def from_host(
     return Centred(rows, anchor)
 
 
-def _padded_length(n: int, d: int, has_gaps: bool) -> int:
+def _padded_length(n: int, d: int) -> int:
     """A power of two, so that data of a similar size share their programs."""
-    length = 1 << (max(n, _FEWEST_PADDED_VALUES // d) - 1).bit_length()
-    if has_gaps or n > d or length < 16:
-        return length
-    step = length // 16  # products with wide, complete rows cannot skip the padding
-    return math.ceil(n / step) * step
+    least = max(n, _FEWEST_PADDED_VALUES // d)
+    return 2 ** math.ceil(math.log2(least))
 
 
 def _centre_in_place(

@@ -1,9 +1,10 @@
 """A run of host rows, with NaN in their gaps."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from mvn_jax._kernels import blas
@@ -23,7 +24,7 @@ class Chunk(NamedTuple):
     def counts(self) -> np.ndarray:
         return np.ones(len(self.values)) if self.weights is None else self.weights
 
-    def rows(self, chosen: Any) -> "Chunk":
+    def rows(self, chosen: slice | np.ndarray) -> "Chunk":
         weights = None if self.weights is None else self.weights[chosen]
         return self._replace(values=self.values[chosen], weights=weights)
 
@@ -39,11 +40,10 @@ class Chunk(NamedTuple):
 
     def split(self) -> Iterator["Chunk"]:
         size = 2 * chunk_rows(self.values.shape[1])
-        return (
-            self.rows(slice(start, start + size)) for start in range(0, len(self.values) or 1, size)
-        )
+        for start in range(0, max(len(self.values), 1), size):  # an empty one still has its width
+            yield self.rows(slice(start, start + size))
 
-    def summarized(self, dtype: Any = np.float64) -> Summary | None:
+    def summarized(self, dtype: DTypeLike = np.float64) -> Summary | None:
         """None if a row of positive weight is not finite."""
         reduction = blas.summarize_array(self.values, self.weights, dtype)
         if reduction is None:

@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from mvn_jax._arrays.numbers import RowIndex
 from mvn_jax._data.arrange import Counts
 from mvn_jax._data.chunks import Chunk, Piece
 from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs
-from mvn_jax._runtime.placement import Home
-from mvn_jax._runtime.types import Names, Scalar
+from mvn_jax._runtime.placement import Device, Home
+from mvn_jax._runtime.types import Array, Names, Scalar
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,11 +30,11 @@ class Dataset:
     counts: Counts
     patterns: int | None  # None if the gaps are traced
     columns: Names
-    design_epsilon: np.ndarray
+    design_epsilon: Array
+    place: Device  # that computes
     length: int | None = None  # the number of rows as given, where each kept its place
-    index: Any = None
+    index: RowIndex | None = None
     home: Home | None = None  # None for host data, and under a transformation
-    place: Any = None  # the device that computes
     sample: Chunk | None = None  # evenly spaced rows
     pieces: Callable[[], Iterator[Piece]] | None = None  # reads this process's rows again
     has_means: bool = True  # False for a matrix from a file, whose means are only taken as zero
@@ -53,7 +53,7 @@ class Dataset:
     def precision(self) -> str:
         return self.data.values.dtype.name
 
-    def dtype(self, traced: bool) -> Any:
+    def dtype(self, traced: bool) -> np.dtype:
         """Under a transformation, host rows follow the rules of JAX."""
         dtype = self.data.values.dtype
         return jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
@@ -69,12 +69,9 @@ class Dataset:
 
     def check_serves(self, needs: Needs) -> None:
         own, d = self.needs, self.shape[1]
-        same_design = own.design is needs.design or np.array_equal(own.design, needs.design, True)
-        if (
-            (needs.own_rows(d) and self.length is None)
-            or own.covariates != needs.covariates
-            or not same_design
-        ):
+        same_design = _same_design(own.design, needs.design)
+        lacks_rows = needs.own_rows(d) and self.length is None
+        if lacks_rows or own.covariates != needs.covariates or not same_design:
             raise ValueError(
                 "these data were prepared for another mean; pass this model to prepare"
             )
@@ -82,3 +79,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<mvn_jax.Dataset: {self.shape[1]:,} columns, total weight {self.n}>"
+
+
+def _same_design(one: Array | None, other: Array | None) -> bool:
+    if one is other or one is None or other is None:
+        return one is other
+    return np.array_equal(one, other, equal_nan=True)

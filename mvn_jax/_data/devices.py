@@ -1,8 +1,9 @@
 """Rows that are JAX arrays: reduce them where they lie, and fetch only what is asked for."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,18 +69,24 @@ class DeviceRows(NamedTuple):
     def summarized(self) -> Summary:
         """Of the design and the values. It is NaN if a row of positive weight is not finite."""
         values = self.values if self.design is None else _beside(self.design, self.values)
-        wide = values.shape[1] >= _BLAS_COLUMNS and values.dtype.name in ("float32", "float64")
-        if wide and not is_traced((values, self.weights)) and is_in_host_memory(values):
-            weights = None if self.weights is None else np.asarray(self.weights, float)
-            if summary := Chunk(np.asarray(values), weights, self.epsilon()).summarized(
-                values.dtype
-            ):
-                with np.errstate(over="ignore"):
-                    return cast(dataclasses.replace(summary, n=np.float64(summary.n)), values.dtype)
+        if self._suits_blas(values) and (summary := self._summarized_by_blas(values)):
+            return summary
         n, mean, root, rows = summarize_rows(values, self.weights)
-        dtype = root.dtype
-        epsilon = np.maximum(self.epsilon(), epsilon_of(dtype)).astype(dtype)
+        epsilon = np.maximum(self.epsilon(), epsilon_of(root.dtype)).astype(root.dtype)
         return Summary(n, mean, root, rows, 0, epsilon)
+
+    def _suits_blas(self, values: Array) -> bool:
+        if values.shape[1] < _BLAS_COLUMNS or values.dtype.name not in ("float32", "float64"):
+            return False
+        return not is_traced((values, self.weights)) and is_in_host_memory(values)
+
+    def _summarized_by_blas(self, values: Array) -> Summary | None:
+        weights = None if self.weights is None else np.asarray(self.weights, float)
+        summary = Chunk(np.asarray(values), weights, self.epsilon()).summarized(values.dtype)
+        if summary is None:
+            return None
+        with np.errstate(over="ignore"):
+            return cast(dataclasses.replace(summary, n=np.float64(summary.n)), values.dtype)
 
     def with_gaps_masked(self) -> "DeviceRows":
         return self._replace(mask=_observed(self.values, self.mask))
@@ -88,26 +95,30 @@ class DeviceRows(NamedTuple):
         """This process's rows on the host, or every so many of them, a few megabytes at a time."""
         size = step * chunk_rows(self.values.shape[1])
         for start, stop in _spans(self.values):
-            for first in range(start + -start % step, stop, size):
-                wanted = slice(first, min(first + size, stop), step)
-                values, mask, weights, design, _ = (_fetch(part, wanted) for part in self)
-                values = values if mask is None else np.where(mask, values, np.nan)
-                parts = [part for part in (design, values) if part is not None]
-                joint = np.concatenate(parts, axis=1, dtype=np.float64)
-                yield Chunk(
-                    joint, weights if weights is None else weights.astype(float), self.epsilon()
-                )
+            aligned_start = math.ceil(start / step) * step
+            for first in range(aligned_start, stop, size):
+                yield self._fetched(slice(first, min(first + size, stop), step))
+
+    def _fetched(self, rows: slice) -> Chunk:
+        values = _fetch(self.values, rows).astype(np.float64)
+        if self.mask is not None:
+            values[~_fetch(self.mask, rows)] = np.nan
+        if self.design is not None:
+            values = np.concatenate([_fetch(self.design, rows), values], axis=1, dtype=np.float64)
+        weights = None if self.weights is None else _fetch(self.weights, rows).astype(np.float64)
+        return Chunk(values, weights, self.epsilon())
 
     def sample(self, values: int) -> Chunk | None:
         if not values or self.spans_hosts:
             return None
-        step = -(-len(self.values) // sample_rows(values, self.values.shape[1]))
-        return usable_rows(
-            concatenate(list(self.chunks(step))), len(self.epsilon()) - self.values.shape[1]
-        )
+        n, d = self.values.shape
+        step = math.ceil(n / sample_rows(values, d))
+        leading = 0 if self.design is None else self.design.shape[1]
+        return usable_rows(concatenate(list(self.chunks(step))), leading)
 
     def patterns(self) -> np.ndarray:
         """The distinct ones in this process's rows. Only their bits come to the host."""
+        assert self.mask is not None
         bits = _packed_gaps(self.mask, self.weights)
         local = np.concatenate([_fetch(bits, slice(*span, 1)) for span in _spans(bits)])
         missing = np.unpackbits(local, axis=1, count=self.values.shape[1]).view(bool)
@@ -130,19 +141,22 @@ def _observed(values: Array, mask: Array | None) -> Array:
 
 
 @device_program
-def _packed_gaps(mask: Any, weights: Array | None) -> jax.Array:
-    return jnp.packbits(~mask if weights is None else ~mask | (weights == 0)[:, None], axis=1)
+def _packed_gaps(mask: Array, weights: Array | None) -> jax.Array:
+    """A row of weight zero counts as empty."""
+    gaps = ~mask if weights is None else ~mask | (weights == 0)[:, None]
+    return jnp.packbits(gaps, axis=1)
 
 
-def _spans(array: jax.Array) -> list[tuple[int, int]]:
+def _spans(array: Array) -> list[tuple[int, int]]:
     """The runs of rows that this process's devices hold."""
+    assert isinstance(array, jax.Array)
     return sorted({shard.index[0].indices(len(array))[:2] for shard in array.addressable_shards})
 
 
-def _fetch(array: Any, rows: slice) -> Any:
+def _fetch(array: Array, rows: slice) -> np.ndarray:
     """array[rows], from each device's own shard."""
     if not isinstance(array, jax.Array):
-        return None if array is None else array[rows]
+        return array[rows]
     wanted = np.arange(rows.start, rows.stop, rows.step)
     result = np.empty((len(wanted), *array.shape[1:]), array.dtype)
     for shard in array.addressable_shards:

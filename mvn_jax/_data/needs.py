@@ -1,9 +1,9 @@
 """How a model wants its data read."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mvn_jax._runtime.types import Names
+from mvn_jax._runtime.types import Array, Names
 
 MOST_COLUMNS, MOST_DENSE_COLUMNS = 100_000, 10_000
 _MATRICES_IN_A_FIT = 12  # of d x d float64, at the peak
@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     wide: int | None = None
     is_dense: bool = True  # it works on d x d matrices
     covariates: Names = None  # columns of the data that make the design
-    design: Any = None  # or a table of them, with a row for each of the data
+    design: Array | None = None  # or a table of them, with a row for each of the data
     # Of whether each row keeps its place: whether padding them lets another n share programs.
     padded: Callable[[bool], bool] = always
 
@@ -54,7 +54,8 @@ class Needs(NamedTuple):
                 f": a dense covariance would need about {gigabytes:,.0f} GB of memory, though "
                 f"models such as diagonal() and factor(k) take {MOST_COLUMNS:,}"
             )
+        subject = f"with {n:,} rows, are the data" if n else "is the table"
         raise ValueError(
             f"the data have {d:,} columns, over the limit of {most:,}{cause}. Each row must be one "
-            f"observation; {f'with {n:,} rows, are the data' if n else 'is the table'} transposed?"
+            f"observation; {subject} transposed?"
         )

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +22,13 @@ from mvn_jax._data.sources import Source
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import is_traced
 from mvn_jax._runtime.placement import Home, float_type, float_type_of, to_host
+from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
 
 Tap = Callable[[Piece], None] | None
 
 
-def summary_of(data: Any, weights: Any, local: bool = False) -> tuple[Summary, Home | None]:
+def summary_of(data: object, weights: object, local: bool = False) -> tuple[Summary, Home | None]:
     """The summary of complete rows, and where results about them belong."""
     if isinstance(data, Summary) and weights is None:
         data.check_single()
@@ -212,6 +212,6 @@ def _is_finite(summary: Summary) -> bool:
     return bool(np.isfinite(summary.mean).all() and np.asarray(summary.n) > 0)
 
 
-def _check_readable(array: jax.Array) -> None:
-    if not array.is_fully_addressable:
+def _check_readable(array: Array) -> None:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
         raise ValueError("the array that spans hosts has no rows, or values that are not finite")

@@ -4,7 +4,7 @@ import functools
 import logging
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mvn_jax._data.chunks import Chunk, Piece, chunk_rows, concatenate
 from mvn_jax._io.moments import Moments
 from mvn_jax._io.table import Table, read
 from mvn_jax._kernels.weights import check_weights
+from mvn_jax._runtime.programs import in_place
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._summary import Summary
 
@@ -36,8 +37,8 @@ class Source:
     def __init__(
         self,
         data: Any,
-        weights: Any = None,
-        mask: Any = None,
+        weights: object = None,
+        mask: object = None,
         covariates: Names = None,
         design: Array | None = None,
         columns: Names = None,
@@ -102,7 +103,7 @@ class Source:
             for note in table.notes:
                 logging.getLogger("mvn_jax").warning("%s", note)
 
-    def _masked(self, chunk: Chunk, mask: Any) -> Chunk:
+    def _masked(self, chunk: Chunk, mask: Array) -> Chunk:
         assert self.mask is not None
         mask = labels.in_order(np.asarray(mask), self.mask.columns, chunk.columns, "the mask")
         if mask.shape != chunk.values.shape:
@@ -132,43 +133,49 @@ class Source:
         return piece if places == list(range(count)) else piece.select(places)
 
 
-def as_table(data: Any, name: str = "data") -> Numbers:
+def as_table(data: object, name: str = "data") -> Numbers:
     """Numbers of shape (n, d). A vector is one column."""
     numbers = as_numbers(data, name)
     if numbers.values.ndim not in (1, 2):
         raise ValueError(f"{name} must have shape (n, d) or (n,), not {numbers.values.shape}")
     if numbers.values.shape[1:] == (0,):
         raise ValueError("the data are empty: they have no columns")
-    values = numbers.values[:, None] if numbers.values.ndim == 1 else numbers.values
+    values = _as_column(numbers.values) if numbers.values.ndim == 1 else numbers.values
     return numbers._replace(values=values, epsilon=numbers.epsilon + np.zeros(values.shape[1]))
 
 
-def as_weights(weights: Any) -> Array:
-    weights = as_numbers(weights, "weights").values
+@in_place
+def _as_column(vector: Array) -> Array:
+    """A program, as JAX would keep one of its own for every length."""
+    return vector[:, None]
+
+
+def as_weights(given: object) -> Array:
+    weights = as_numbers(given, "weights").values
     if weights.ndim != 1:
         raise ValueError(f"weights must have shape (n,), one per row, not {weights.shape}")
     check_weights(weights)
     return weights
 
 
-def as_mask(mask: Any) -> Numbers:
+def as_mask(mask: object) -> Numbers:
     numbers = as_table(mask, "mask")
     if numbers.values.dtype.kind not in "biu":
         raise ValueError(f"mask must be boolean, True where observed; got {numbers.values.dtype}")
     return numbers._replace(values=numbers.values.astype(bool))
 
 
-def is_path(data: Any) -> bool:
+def is_path(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _is_files(data: Any) -> bool:
-    return is_path(data) or (
-        isinstance(data, list | tuple) and bool(data) and all(map(is_path, data))
-    )
+def _is_files(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and all(map(is_path, data))
+    return is_path(data)
 
 
-def _is_stream(data: Any) -> bool:
+def _is_stream(data: object) -> bool:
     if isinstance(data, Chunk):
         return False
     if isinstance(data, list | tuple):
@@ -207,10 +214,11 @@ def _table_pieces(table: Table) -> Iterator[Piece]:
         yield kind(*piece, table.labels)
 
 
-def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterator[Piece]:
+def _stream_pieces(stream: Iterable[object], weights_column: str | None) -> Iterator[Piece]:
     count, shapes = 0, set()
-    for count, item in enumerate(stream, 1):  # noqa: B007
-        shapes.add(getattr(item, "shape", np.shape(item) if type(item) in (list, tuple) else None))
+    for item in stream:
+        count += 1
+        shapes.add(_shape_of(item))
         if isinstance(item, Summary | Table) or is_path(item):
             yield from _pieces(item, weights_column)
         else:
@@ -221,6 +229,12 @@ def _stream_pieces(stream: Iterable[Any], weights_column: str | None) -> Iterato
             f"the iterator gave {count:,} vectors of length {shape[0]}, which could be rows or "
             f"pieces of one column; yield arrays of shape (1, {shape[0]}) or ({shape[0]}, 1)"
         )
+
+
+def _shape_of(item: object) -> tuple[int, ...] | None:
+    if isinstance(item, list | tuple) and not isinstance(item, Chunk):
+        return np.shape(item)
+    return getattr(item, "shape", None)
 
 
 def _sliced_pieces(data: np.ndarray, weights_column: str | None) -> Iterator[Chunk]:
@@ -245,7 +259,7 @@ def _release_pages(data: np.ndarray) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _chunk(data: Any, weights_column: str | None) -> Chunk:
+def _chunk(data: object, weights_column: str | None) -> Chunk:
     if isinstance(data, Chunk):
         return data
     values, _, columns, epsilon, _ = as_table(data)
@@ -259,27 +273,29 @@ def _chunk(data: Any, weights_column: str | None) -> Chunk:
     return _weighted(others, as_weights(chunk.values[:, place]))
 
 
-def _weighted(chunk: Chunk, weights: Any) -> Chunk:
+def _weighted(chunk: Chunk, weights: Array) -> Chunk:
     if chunk.weights is not None:
         raise ValueError("the weights are given twice: to mvn.read, and again here")
     return chunk._replace(weights=np.asarray(weights, np.float64))
 
 
-def _with_design(chunk: Chunk, design: Any) -> Chunk:
+def _with_design(chunk: Chunk, design: Array) -> Chunk:
     values, _, _, epsilon, _ = as_table(np.asarray(design))
     joint = np.concatenate([values, chunk.values], axis=1, dtype=np.float64)
-    names = chunk.columns and (*(("covariate", j) for j in range(len(epsilon))), *chunk.columns)
+    covariates = tuple(("covariate", j) for j in range(len(epsilon)))
+    names = None if chunk.columns is None else covariates + chunk.columns
     return Chunk(joint, chunk.weights, np.concatenate([epsilon, chunk.epsilon]), names)
 
 
-def _beside(stream: Iterator[Piece], per_row: Any, name: str, join: Any) -> Iterator[Chunk]:
+def _beside(
+    stream: Iterator[Piece], per_row: Array, name: str, join: Callable[[Chunk, Array], Chunk]
+) -> Iterator[Chunk]:
     """Each chunk joined with its own rows of `per_row`."""
     seen = 0
     for piece in stream:
         if isinstance(piece, Summary):
-            raise ValueError(
-                _NO_ROWS_IN_A_SUMMARY.format(name if name == "weights" else f"a {name}")
-            )
+            what = name if name == "weights" else f"a {name}"
+            raise ValueError(_NO_ROWS_IN_A_SUMMARY.format(what))
         start, seen = seen, seen + len(piece.values)
         if seen <= len(per_row):
             yield join(piece, per_row[start:seen])

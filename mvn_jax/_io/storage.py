@@ -13,6 +13,8 @@ from mvn_jax._io.names import plain_names
 from mvn_jax._io.notation import NUMBERS
 from mvn_jax._io.source import FileSource, unique_names
 
+Fields = dict[str, Any]  # those of a `Summary`, by name
+
 FORMAT = "mvn_jax.Summary"
 VERSION = 2
 _COUNTS = ("n", "rows", "empty_rows")
@@ -30,8 +32,8 @@ class SummarySource(FileSource):
         self.kinds = [NUMBERS] * len(self.names)
 
 
-def save(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
-    arrays: dict[str, Any] = {name: np.asarray(fields[name], np.float64) for name in _ARRAYS}
+def save(path: str | os.PathLike[str], fields: Fields) -> None:
+    arrays: Fields = {name: np.asarray(fields[name], np.float64) for name in _ARRAYS}
     if not _consistent(arrays):
         raise ValueError("only one finite summary can be saved, not a batch or one that holds NaN")
     columns = json.dumps(fields["columns"] and plain_names(fields["columns"]))
@@ -47,7 +49,7 @@ def holds_summary(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def load(path: str | os.PathLike[str], label: str = "") -> dict[str, Any]:
+def load(path: str | os.PathLike[str], label: str = "") -> Fields:
     label = label or os.fspath(path)
     with open(path, "rb") as file:
         try:
@@ -68,10 +70,10 @@ def load(path: str | os.PathLike[str], label: str = "") -> dict[str, Any]:
     )
 
 
-def _fields(stored: dict[str, np.ndarray]) -> dict[str, Any]:
+def _fields(stored: dict[str, np.ndarray]) -> Fields:
     if stored["version"] == 1:
         stored["epsilon"] = np.full(stored["mean"].shape, np.finfo(float).eps)
-    fields: dict[str, Any] = {name: stored[name].astype(float) for name in _ARRAYS}
+    fields: Fields = {name: stored[name].astype(float) for name in _ARRAYS}
     names = json.loads(str(stored["columns"]))
     if not _consistent(fields) or (names is not None and len(names) != len(fields["mean"])):
         raise ValueError("inconsistent fields")

@@ -51,7 +51,9 @@ class Block:
             return values * self.count()
         if self.weights is None:
             return values.sum(axis=0, dtype=self.table.dtype)
-        return (self.weights.reshape(-1, *(1,) * (values.ndim - 1)) * values).sum(axis=0)
+        weights = self.weights.reshape(-1, *(1,) * (values.ndim - 1))
+        is_void = (weights == 0) & ~jnp.isfinite(values)  # such as the distance of a far code
+        return (weights * jnp.where(is_void, 0, values)).sum(axis=0)
 
     def squares(self) -> tuple[Array, Float[Array, " d"]]:
         """The weight of each column, and its sum of squared residuals."""

@@ -1,11 +1,14 @@
 """Marginal densities at d^3 operations for each row: quick to compile, or accurate at any cost."""
 
+import dataclasses
+
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import batches, linalg, rounding
 from mvn_jax._kernels.blocks import exceeds
-from mvn_jax._kernels.forms import Form
+from mvn_jax._kernels.forms import Block, Form, Sums
 from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.types import Array, Matrix, Scalar, pytree
 
@@ -54,6 +57,14 @@ class Padded(Form):
         log_det, distance = batches.of_matrices(padded, residuals * (1 / self.spread))
         of_units = 2 * (mask * xp.log(self.spread)).sum(axis=-1)
         return log_det + of_units + self.invalid, distance
+
+    def summed(self, block: Block) -> Sums:
+        """Without the cells of weight zero that are so far out that a derivative would overflow."""
+        if block.weights is None:
+            return super().summed(block)
+        is_far = ~jnp.isfinite((block.table / self.spread) ** 4)
+        table = jnp.where(is_far & (block.weights == 0)[:, None], 0, block.table)
+        return super().summed(dataclasses.replace(block, table=table))
 
 
 @pytree

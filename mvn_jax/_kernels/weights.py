@@ -2,23 +2,25 @@
 
 import numpy as np
 
-from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.modes import constant, namespace, where_known
 from mvn_jax._runtime.programs import numpy_or_program
 from mvn_jax._runtime.types import Array
 
 
-def check_weights(weights: Array, first_row: int = 0) -> None:
+def check_weights(weights: Array) -> None:
     """Raise unless all weights are finite and not negative. Traced weights cannot be checked."""
     if namespace(weights).iscomplexobj(weights):
         raise ValueError("weights must be real, not complex")
-    if is_traced(weights):
-        return
-    valid = _all_valid(weights)
-    if not is_traced(valid) and not valid:
+    _check_values(weights)
+
+
+@where_known
+def _check_values(weights: Array) -> None:
+    if not _all_valid(weights):
         row = int(np.argmin(_valid(np.asarray(weights))))
         raise ValueError(
-            f"weights must be finite and not negative, but the weight at row index "
-            f"{first_row + row} is {np.ravel(weights)[row]}"
+            f"weights must be finite and not negative, but the weight at row index {row} is "
+            f"{np.ravel(weights)[row]}"
         )
 
 
@@ -47,5 +49,6 @@ def without_void_rows(values: Array, weights: Array) -> Array:
 
     Ordinary values stay, because the derivative in a weight at zero depends on them.
     """
-    xp, weights = namespace(values, weights), weights[:, None] if weights.ndim == 1 else weights
+    xp = namespace(values, weights)
+    weights = weights[:, None] if weights.ndim == 1 else weights
     return xp.where((weights == 0) & ~xp.isfinite(values * values), 0, values)

@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import DTypeLike
 
 from mvn_jax._runtime.modes import cast
-from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._runtime.values import read_only
+
+Device = Any  # `jax.Device`, which type checkers do not take for a type
 
 _ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
 _WORTH_ALIGNING = 2**14  # bytes
 
 
-def host_device() -> Any:
+def host_device() -> Device:
     """The CPU, or the default device if JAX was told to use no CPU."""
     platforms = jax.config.values["jax_platforms"]
-    return jax.local_devices(backend="cpu" if not platforms or "cpu" in platforms else None)[0]
+    has_cpu = not platforms or "cpu" in platforms
+    return jax.local_devices(backend="cpu" if has_cpu else None)[0]
 
 
 @contextlib.contextmanager
@@ -37,7 +41,7 @@ def at_once() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def eagerly(device: Any) -> Iterator[None]:
+def eagerly(device: Device) -> Iterator[None]:
     """Compute at once on this device, in whatever precision the arrays have, and let NaN pass.
 
     No float64 JAX array made here may escape: with x64 off, it would be rounded.
@@ -59,12 +63,11 @@ def host_float64() -> contextlib.AbstractContextManager[None]:
 
 def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, with floats as float64."""
-    return cast(
-        jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree), np.float64
-    )
+    fetched = jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree)
+    return cast(fetched, np.float64)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.zeros(size + _ALIGNMENT, np.uint8)
     return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -85,12 +88,15 @@ def aligned(tree: PyTree) -> PyTree:
     return jax.tree.map(align, tree)
 
 
-def is_in_host_memory(array: Any) -> bool:
+def is_in_host_memory(array: Array) -> bool:
     """Whether NumPy can read all of it in place."""
-    return [device.platform for device in array.devices()] == ["cpu"] and array.is_fully_addressable
+    if not isinstance(array, jax.Array):
+        return True
+    platforms = [device.platform for device in array.devices()]
+    return platforms == ["cpu"] and array.is_fully_addressable
 
 
-def precisions(array: jax.Array) -> list[Any]:
+def precisions(array: jax.Array) -> list[DTypeLike]:
     """In which to fit rows that stay on their devices, one after the other until one is enough."""
     platform = next(iter(array.devices())).platform
     if platform == "cpu" or array.dtype == np.float64:
@@ -114,29 +120,28 @@ def with_auto_axes(array: jax.Array) -> jax.Array:
 class Home(NamedTuple):
     """The dtype and the devices of a user's JAX array, which results keep."""
 
-    dtype: Any
-    device: Any  # one of this process
-    sharding: Any  # None if the array merely lies on the default device
+    dtype: np.dtype
+    device: Device  # one of this process
+    sharding: Sharding | None  # None if the array merely lies on the default device
 
     @classmethod
     def of(cls, array: jax.Array) -> "Home":
-        sharding: Any = array.sharding
+        sharding: Sharding = array.sharding
         device = min(sharding.addressable_devices, key=lambda device: device.id)
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, PartitionSpec())
         default = jax.config.values["jax_default_device"] or jax.local_devices()[0]
-        return cls(
-            float_type(array), device, sharding if array.committed or device != default else None
-        )
+        is_placed = array.committed or device != default
+        return cls(float_type(array), device, sharding if is_placed else None)
 
 
-def float_type(*arrays: Any) -> Any:
+def float_type(*arrays: Array) -> np.dtype:
     """What JAX computes with these in: at least float32."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(jnp.result_type(*arrays, float), np.float32)
 
 
-def float_type_of(data: Any) -> Any:
+def float_type_of(data: object) -> np.dtype:
     """The same for users' data, of which only a JAX array has a say."""
     return float_type(data) if isinstance(data, jax.Array) else float_type()
 

@@ -13,15 +13,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import numpy as np
 
 from mvn_jax._runtime.types import Array, PyTree
 
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
+
 BLOCK_VALUES = 2**16  # a block and a copy of it stay in a core's cache
 _VALUES_PER_THREAD = 2**18  # at up to 63 columns; the work grows with more
+_MOST_RESULT_VALUES = 2**24  # in the d x d results of all threads together
 _FEWEST_SERIAL = 2**9  # values in a matrix; BLAS leaves a smaller one on one thread by itself
 _MOST_SERIAL = 2**22  # beyond this, its threads gain more than their spinning costs
 
@@ -31,7 +37,7 @@ _compiled: weakref.WeakSet[jax.stages.Wrapped] = weakref.WeakSet()
 
 
 @functools.cache
-def _blas() -> Any:
+def _blas() -> "ThreadpoolController":
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
@@ -39,7 +45,8 @@ def _blas() -> Any:
 
 def blas_threads() -> int:
     """How many threads the user lets BLAS have."""
-    return max(_allowed[:] or [library.num_threads for library in _blas().lib_controllers] or [1])
+    allowed = list(_allowed)  # a copy, as another thread may clear it
+    return max(allowed or [library.num_threads for library in _blas().lib_controllers], default=1)
 
 
 @contextlib.contextmanager
@@ -71,16 +78,14 @@ def run_with_serial_blas(jitted: jax.stages.Wrapped, arrays: list[Array]) -> PyT
         return jax.tree.map(np.asarray, jitted(*arrays))
 
 
-def in_threads(function: Callable[[slice], Any], values: Array) -> list[Any]:
+def in_threads(function: Callable[[slice], Result], values: Array) -> list[Result]:
     """Give each core a share of the rows: BLAS does not spread a tall, thin product by itself."""
-    n, d = values.shape
-    workers = min(values.size * max(1, d // 32) // _VALUES_PER_THREAD, n // (2 * d), 2**24 // d**2)
-    workers = min(workers, blas_threads()) if workers > 1 else 1
+    n, workers = len(values), _workers(*values.shape)
     if workers == 1:
         with serial_unless_large(values.size):
             return [function(slice(None))]
 
-    def share(worker: int) -> Any:
+    def share(worker: int) -> Result:
         with np.errstate(all="ignore"):
             return function(slice(n * worker // workers, n * (worker + 1) // workers))
 
@@ -89,7 +94,15 @@ def in_threads(function: Callable[[slice], Any], values: Array) -> list[Any]:
         return [share(0), *others]
 
 
-def by_blocks(function: Callable[[slice], Any], values: Array) -> Any:
+def _workers(n: int, d: int) -> int:
+    by_work = n * d * max(1, d // 32) // _VALUES_PER_THREAD
+    by_rows = n // (2 * d)  # a share has to outweigh the d x d result that it adds
+    by_memory = _MOST_RESULT_VALUES // d**2
+    useful = min(by_work, by_rows, by_memory)
+    return min(useful, blas_threads()) if useful > 1 else 1
+
+
+def by_blocks(function: Callable[[slice], Result], values: Array) -> Result:
     """The joined results for blocks of rows, each of which stays in a core's cache."""
     size = max(BLOCK_VALUES // values.shape[1], 256)
     with serial_unless_large(min(size, len(values)) * values.shape[1]):
@@ -99,8 +112,8 @@ def by_blocks(function: Callable[[slice], Any], values: Array) -> Any:
     # Written in place: blocks that were kept until the end would each take fresh pages.
     joined = jax.tree.map(lambda part: np.empty((len(values), *part.shape[1:]), part.dtype), first)
 
-    def store(rows: slice, results: Any) -> None:
-        for whole, part in zip(*map(jax.tree.leaves, (joined, results)), strict=True):
+    def store(rows: slice, results: Result) -> None:
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(results), strict=True):
             whole[rows] = part
 
     def on_share(share: slice) -> None:

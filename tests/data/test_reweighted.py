@@ -6,7 +6,7 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
-from tests.support import assert_close
+from tests.support import assert_close, observed_gradients, observed_logpdf
 
 ROWS = sample(300, 3)
 JUNK = [0, -9999, 999_999_999, 1e18, 1e300, np.inf, np.nan]
@@ -60,3 +60,12 @@ def test_a_fit_is_that_of_the_rows_that_count(share):
     )
     assert_close(fit.cov, wanted.cov, 2e-4)
     assert_close(fit.log_likelihood, wanted.log_likelihood, 1e-5)
+
+
+def test_a_row_of_weight_zero_may_be_so_far_away_that_its_distance_overflows():
+    real = with_gaps(ROWS / 1000, 0.1)
+    rows, mean, cov = among_junk(real), np.zeros(3), np.eye(3) / 1e6
+    in_params = jax.value_and_grad(mvn.log_likelihood, argnums=(1, 2))
+    found = in_params(rows, mean, cov, weights=1.0 * IS_REAL, mask=~np.isnan(rows))
+    wanted = observed_logpdf(real, mean, cov).sum(), observed_gradients(real, mean, cov)
+    assert_close(found, wanted, 1e-5)

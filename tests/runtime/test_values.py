@@ -27,6 +27,7 @@ def test_the_arrays_of_results_are_read_only(passed):
     arrays = [
         *arrays_of(passed(fit), "mean", "cov", "sd", "corr", "scale_tril"),
         *arrays_of(passed(mvn.verify(ROWS, fit, quick=True))),
+        *arrays_of(passed(mvn.summarize(ROWS).merge(mvn.summarize(ROWS)))),
     ]
     assert len(arrays) > 10 and not any(array.flags.writeable for array in arrays)
 
@@ -36,3 +37,11 @@ def test_errors_and_closed_forms_are_read_only():
     for array in (errors.mean, errors.cov, errors.params["mean"], estimate.mean, estimate.cov):
         with pytest.raises(ValueError, match="read-only"):
             array *= 2
+
+
+def test_a_summary_does_not_follow_the_moments_that_it_was_made_of():
+    mean, cov = np.ones(2), np.eye(2)
+    summary = mvn.Summary.from_moments(10, mean, cov)
+    mean *= 5
+    cov *= 5
+    assert (summary.mean.tolist(), summary.cov.tolist()) == ([1, 1], [[1, 0], [0, 1]])
