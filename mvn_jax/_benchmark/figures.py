@@ -31,6 +31,7 @@ _COLOURS = ("black", *(f"C{place}" for place in range(10)), "navy", "gold", "lim
 _LINES = dict(zip(COORDINATES, ("-", "--", ":", "-."), strict=True))
 _SMALLEST_GAP = 1e-9  # that is drawn; below it the histories show rounding
 _GAP_LABEL = "nats below the maximum"
+_CROSS = "not all converged"
 _HEADROOM = 100  # times the gap at the start, above which a run that diverges leaves the figure
 
 
@@ -107,7 +108,11 @@ def _finished(figure: "Figure", keys: list[tuple[str, Pen]]) -> "Figure":
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     lines = [Line2D([], [], color=pen.color, linestyle=pen.linestyle) for _, pen in keys]
-    figure.legend(lines, [plain(label) for label, _ in keys], loc="outside right center")
+    labels = [plain(label) for label, _ in keys]
+    if any(mark.get_label() == _CROSS for axes in figure.axes for mark in axes.collections):
+        lines.append(Line2D([], [], color="grey", linestyle="", marker="x"))
+        labels.append(_CROSS)
+    figure.legend(lines, labels, loc="outside right center")
     return figure
 
 
@@ -132,8 +137,8 @@ def _draw_gaps(axes: "Axes", seeds: list[Record], cost: str, pen: Pen) -> None:
     spreads = np.quantile(curves, [0, 0.5, 1], axis=0)
     _draw_band(axes, places.tolist(), spreads, pen)
     if any(record["status"] not in (CONVERGED, FINISHED) for record in seeds):
-        axes.scatter(places[-1], spreads[1, -1], marker="x", color=pen.color)
-    axes.set(xlabel=f"{cost} (x: some seed did not converge)", ylabel=_GAP_LABEL, yscale="log")
+        axes.scatter(places[-1], spreads[1, -1], marker="x", color=pen.color, label=_CROSS)
+    axes.set(xlabel=cost, ylabel=_GAP_LABEL, yscale="log")
     if cost == "steps":  # they start at zero
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.set_xlim(left=0, auto=None)

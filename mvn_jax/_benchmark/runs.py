@@ -27,6 +27,7 @@ from mvn_jax._solve.loop import Progress
 RATES = (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 3.0, 10.0)
 
 _LIKELY_RATE = 0.3  # the search starts near it, as a good run early cuts the others short
+_WIDER = 3  # times, is the search while no rate has converged
 _EVERY_STEP, _POINTS = 20, 100  # a history has the first steps, and then evenly spaced logarithms
 _ORDERLY = (CONVERGED, FINISHED, "out of steps")
 _TIMED_AGAIN = 0.01  # seconds, below which one timing is mostly noise
@@ -111,11 +112,14 @@ class Contestant:
             best = min(attempts, key=lambda rate: attempts[rate].rank)
             if attempt.status == CONVERGED:  # more steps than that cannot cost less
                 max_steps = min(max_steps, attempt.evaluations[-1])
-            if rate > best * arena.rules.past_the_best:
+            # Among runs that do not converge, the best is much a matter of luck.
+            has_winner = attempts[best].status == CONVERGED
+            reach = arena.rules.past_the_best * (1 if has_winner else _WIDER)
+            if rate > best * reach:
                 too_fast = rate
             # A rate that diverges says nothing against smaller ones.
             is_stable = attempt.status in _ORDERLY and attempt.gap < first_gap
-            if is_stable and rate < best / arena.rules.past_the_best:
+            if is_stable and rate < best / reach:
                 too_slow = rate
         return attempts[best]
 

@@ -25,7 +25,7 @@ Optimizers = Mapping[str, optax.GradientTransformation | MakeOptimizer]
 _QUICK_GRID = Grid(widths=(6,), conditions=(1e2, 1e8), seeds=1)
 _USUAL_GRID = Grid(widths=(16,), conditions=(1, 1e2, 1e4, 1e6, 1e8, 1e10, 1e12), seeds=3)
 _QUICK_RULES = Rules(max_steps=1000, batch_size=32, rates=RATES, past_the_best=2.5, gap=None)
-_USUAL_RULES = _QUICK_RULES._replace(max_steps=5000, past_the_best=9)
+_USUAL_RULES = _QUICK_RULES._replace(max_steps=5000, past_the_best=5)
 _MOST_STEPS = 10**7  # the history has an entry for each
 
 
@@ -57,7 +57,7 @@ def benchmark(
             default all.
         data: Your own, as `fit` takes them. The problem is then "complete" or "gaps" by default.
         quick: A small grid, on which the fixed coordinates by default meet only complete rows in
-            float64.
+            float64, from the near start.
         model: For your own data, as `fit` takes it.
         widths, conditions: The numbers of columns of the seeded data, and the condition numbers of
             the complete problem.
@@ -90,7 +90,7 @@ def _race(
     from tqdm import tqdm  # not loaded before it is needed
 
     def takes_part(contestant: Contestant, setting: Setting) -> bool:
-        is_main = setting.dtype == "float64" and setting.problem == "complete"
+        is_main = (setting.problem, setting.dtype, setting.start) == ("complete", "float64", "near")
         return is_main or contestant.coordinates == "local" or not spares_fixed
 
     # Each contestant runs all its heats in a row, as only so many compiled programs are kept.
