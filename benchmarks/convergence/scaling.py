@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tqdm import tqdm
@@ -12,6 +12,9 @@ import mvn_jax as mvn
 from benchmarks import data
 from benchmarks.harness import best_seconds, timed
 from mvn_jax._display.plots import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 ERROR_COLUMNS = 4
 
@@ -105,7 +108,7 @@ def plot_errors(records: list[dict[str, float]], path: Path) -> None:
     _save(figure, path)
 
 
-def _save(figure: Any, path: Path) -> None:
+def _save(figure: "Figure", path: Path) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     figure.savefig(path)

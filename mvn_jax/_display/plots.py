@@ -1,7 +1,7 @@
 """Pictures of fits. They need the `plot` extra, and no display."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from mvn_jax._runtime.extras import require
 from mvn_jax._solve.loop import History
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _MOST_POINTS = 3000
 _MOST_COLUMNS = 1000  # among which the most correlated pair is drawn
@@ -37,13 +39,14 @@ def plot_convergence(fits: Mapping[str, Fit]) -> "Figure":
     best = np.nanmax(np.concatenate([history.log_likelihood for history in histories.values()]))
     for history in histories.values():
         values = np.asarray(history.log_likelihood)
-        _draw_steps(gaps, np.maximum(best - values, np.spacing(np.abs(best)).astype(values.dtype)))
+        last_digit = np.spacing(np.abs(best)).astype(values.dtype)  # zero has no logarithm
+        _draw_steps(gaps, np.maximum(best - values, last_digit))
     gaps.set(title="Log-likelihood below the best", ylabel="nats")
     _draw_gradients(gradients, histories)
     return figure
 
 
-def plot_verification(fit: Fit, report: Report, data: Any = None) -> "Figure":
+def plot_verification(fit: Fit, report: Report, data: object = None) -> "Figure":
     """Draw the convergence, the Hessian's spectrum, and the fitted ellipses over some of `data`."""
     rows = None if data is None else _some_rows(data, fit.width)
     figure = new_figure(14, 4.4)
@@ -63,9 +66,11 @@ def plot_verification(fit: Fit, report: Report, data: Any = None) -> "Figure":
     return figure
 
 
-def _some_rows(data: Any, d: int) -> np.ndarray | None:
-    sample = (data if isinstance(data, mvn.Dataset) else mvn.prepare(data)).sample
-    return None if sample is None else sample.values[:, -d:]
+def _some_rows(data: object, d: int) -> np.ndarray | None:
+    dataset = data if isinstance(data, mvn.Dataset) else mvn.prepare(data)
+    if dataset.sample is None:
+        return None
+    return dataset.sample.values[:, -d:]  # any covariates come first
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -79,7 +84,7 @@ def plain(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
 
-def _draw_steps(axes: Any, values: np.ndarray) -> Any:
+def _draw_steps(axes: "Axes", values: np.ndarray) -> "Line2D":
     (line,) = axes.semilogy(values, marker="o" if len(values) < 40 else None, markersize=3)
     axes.set(xlabel="step")
     axes.grid(alpha=0.3)
@@ -91,14 +96,16 @@ def _draw_steps(axes: Any, values: np.ndarray) -> Any:
     return line
 
 
-def _draw_gradients(axes: Any, histories: Mapping[str, History]) -> None:
-    norms = (np.asarray(history.gradient_norm) for history in histories.values())
-    lines = [_draw_steps(axes, np.maximum(norm, np.finfo(norm.dtype).eps / 2)) for norm in norms]
+def _draw_gradients(axes: "Axes", histories: Mapping[str, History]) -> None:
+    lines = []
+    for history in histories.values():
+        norms = np.asarray(history.gradient_norm)
+        lines.append(_draw_steps(axes, np.maximum(norms, np.finfo(norms.dtype).eps / 2)))
     axes.set(title="Gradient per row", ylabel="largest entry, in local coordinates")
     axes.legend(lines, [plain(label) for label in histories])
 
 
-def _draw_spectrum(axes: Any, report: Report) -> None:
+def _draw_spectrum(axes: "Axes", report: Report) -> None:
     values = report.hessian_eigenvalues
     if values is None:
         axes.plot(["lowest", "highest"], [report.hessian_min, report.hessian_max], "o")
@@ -111,7 +118,7 @@ def _draw_spectrum(axes: Any, report: Report) -> None:
     axes.grid(alpha=0.3)
 
 
-def _draw_density(axes: Any, rows: np.ndarray | None, mean: float, sd: float, name: str) -> None:
+def _draw_density(axes: "Axes", rows: np.ndarray | None, mean: float, sd: float, name: str) -> None:
     if rows is not None:
         axes.hist(rows[:, 0], bins=30, density=True, alpha=0.5)
     z = np.linspace(-4, 4, 200)
@@ -120,7 +127,7 @@ def _draw_density(axes: Any, rows: np.ndarray | None, mean: float, sd: float, na
 
 
 def _draw_ellipses(
-    axes: Any, rows: np.ndarray | None, mean: np.ndarray, fit: Fit, names: list[str]
+    axes: "Axes", rows: np.ndarray | None, mean: np.ndarray, fit: Fit, names: list[str]
 ) -> None:
     first = fit.gaussian.marginal(range(min(len(names), _MOST_COLUMNS)))
     cov = np.reshape(first.cov, (-1, first.width, first.width)).mean(axis=0)
@@ -129,14 +136,17 @@ def _draw_ellipses(
     strength = np.where(np.tri(len(corr), dtype=bool), -1, np.abs(corr))
     pair = np.array(np.unravel_index(strength.argmax(), strength.shape))
     if rows is not None:
-        axes.plot(*rows[:: 1 + len(rows) // _MOST_POINTS, pair].T, ".", markersize=4, alpha=0.4)
+        stride = 1 + len(rows) // _MOST_POINTS
+        across, up = rows[::stride, pair].T
+        axes.plot(across, up, ".", markersize=4, alpha=0.4)
     angle = np.linspace(0, 2 * np.pi, 200)
     spreads, directions = np.linalg.eigh(corr[np.ix_(pair, pair)])
     outline = (directions * np.sqrt(np.abs(spreads))) @ [np.cos(angle), np.sin(angle)]
     outline *= sd[pair, None]
     for share, style in [(0.5, "-"), (0.95, "--")]:
         radius = np.sqrt(-2 * np.log(1 - share))
-        axes.plot(*(mean[pair, None] + radius * outline), style, color="C3", label=f"{share:.0%}")
+        across, up = mean[pair, None] + radius * outline
+        axes.plot(across, up, style, color="C3", label=f"{share:.0%}")
     axes.set(
         title="Most correlated pair, with fitted ellipses",
         xlabel=names[pair[0]],
