@@ -1,5 +1,6 @@
 """`benchmark`: every optimizer, in each of the coordinates, on each case."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -116,7 +117,8 @@ def _cases(
         if model is not None:
             raise ValueError("a model needs data of your own; the seeded problems bring theirs")
         return [cases for name in names for cases in known.seeded(name, grid)]
-    dataset = mvn.prepare(data, model)
+    # Whatever the type of a JAX array, a setting says in which precision it is raced.
+    dataset = dataclasses.replace(mvn.prepare(data, model).finest(), home=None)
     if problems is None:
         names = ["gaps" if dataset.counts.missing_cells else "complete"]
     if model is None and ("complete" in names or "minibatch" in names):

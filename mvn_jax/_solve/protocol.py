@@ -54,12 +54,15 @@ def next_step(
     }
     while True:
         try:
-            return transformation.update(gradient, state, params, **offered)
+            step, new_state = transformation.update(gradient, state, params, **offered)
+            break
         except TypeError as error:
             refused = [name for name in offered if _refuses(error, name)]
             if not refused:
                 raise
             offered = {name: offered[name] for name in offered if name not in refused}
+    jax.tree.map(_check_keeps_its_kind, state, new_state)
+    return step, new_state
 
 
 def holds(state: PyTree, kind: type) -> bool:
@@ -82,6 +85,17 @@ def with_keys(numbers: PyTree, like: PyTree) -> PyTree:
         return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(model))
 
     return jax.tree.map(restore, numbers, like)
+
+
+def _check_keeps_its_kind(old: Scalar, new: Scalar) -> None:
+    """A loop carries its state in the types of the first, which would cut off the fraction."""
+    if _is_key(old) or jnp.issubdtype(jnp.result_type(old), jnp.inexact):
+        return
+    if jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+        raise OtherProtocolError(
+            "a part of the optimizer's state is an integer after init, and a float after update. "
+            "Start it as a float, such as 0.0"
+        )
 
 
 def _refuses(error: TypeError, name: str) -> bool:

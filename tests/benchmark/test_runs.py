@@ -60,6 +60,12 @@ def test_a_whole_run_on_the_users_problem_is_that_of_fit(rows, model):
     assert all(run["status"] == "converged" and abs(run["gap"]) < 1e-9 for run in result.records)
 
 
+def test_a_float32_array_is_raced_in_the_precision_that_a_record_states():
+    runs = race(mvn.natural_gradient(), data=jnp.asarray(ROWS, np.float32))
+    gaps = {run["dtype"]: run["gap"] for run in runs}
+    assert gaps["float64"] < 1e-18 < gaps["float32"] < 1e-6
+
+
 def test_every_call_of_the_loss_is_an_evaluation():
     def update(gradient, state, params, *, value_fn, **extra):
         """Three calls in a loop, and four at once."""

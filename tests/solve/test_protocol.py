@@ -61,6 +61,7 @@ def test_a_key_is_carried_from_one_set_of_coordinates_to_the_next():
     [
         (optax.lookahead(optax.sgd(0.3), 5, 0.5), "two sets of parameters"),
         (contrib.dpsgd(0.3, 1.0, 0.1, 0), "a gradient for each row"),
+        (optax.GradientTransformation(lambda _: 0, lambda g, sum, _: (g, sum + 0.5)), "as a float"),
     ],
 )
 def test_another_protocol_is_refused(optimizer, words):
