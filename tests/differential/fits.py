@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 import mvn_jax as mvn
-from tests.differential import oracle, samples
+from tests.differential import objectives, oracle, samples
 from tests.differential.families import FAMILIES
 from tests.differential.oracle import Undecidable, assert_within
 from tests.differential.routes import Route
@@ -22,6 +22,11 @@ WELL_CONDITIONED = {np.float32: 30, np.float64: 1e4}
 class Job:
     sample: samples.Sample
     design: np.ndarray  # its first column is the intercept
+    objective: str = ""
+
+    def term(self, root):
+        design = self.design[self.sample.weights > 0]
+        return objectives.term(self.objective, *self.sample.counted(), design, root)
 
     def arrays(self):
         sample = self.sample
@@ -35,6 +40,10 @@ class Job:
     def amplification(self):
         """Of the complete rows and their covariates. If it is finite, the likelihood is bounded."""
         rows, weights = self.sample.counted()
+        if self.objective == "shrinkage":
+            return objectives.shrunk_amplification(rows, weights)
+        if self.objective == "reml" and (weights @ ~np.isnan(rows)).min() <= self.design.shape[1]:
+            return np.inf
         table = np.hstack([self.design[self.sample.weights > 0, 1:], rows])
         complete = ~np.isnan(table).any(axis=1)
         if complete.sum() <= table.shape[1]:
@@ -49,7 +58,8 @@ def draw_job(random, setting):
         random, setting.n, setting.d, setting.route.dtype, setting.weighted, setting.gaps, False
     )
     covariates = random.normal(size=(setting.n, 2 if setting.mean == "linear" else 0))
-    return Job(sample, np.hstack([np.ones((setting.n, 1)), covariates.astype(np.float32)]))
+    design = np.hstack([np.ones((setting.n, 1)), covariates.astype(np.float32)])
+    return Job(sample, design, setting.objective)
 
 
 def changed(random, family, job):
@@ -58,7 +68,8 @@ def changed(random, family, job):
     rows = samples.choose(random, [np.arange(n), random.permutation(n)])
     other_order = random.permutation(d) if family.exchangeable else np.arange(d)[::-1]
     columns = samples.choose(random, [np.arange(d), other_order])
-    units, cells = samples.units(random, d, family.mixed_units), np.ix_(rows, columns)
+    mixed_units = family.mixed_units and job.objective != "shrinkage"
+    units, cells = samples.units(random, d, mixed_units), np.ix_(rows, columns)
     with np.errstate(over="ignore"):  # junk may become infinite
         values = (sample.rows[cells] * units).astype(sample.rows.dtype)
     moved = samples.Sample(sample.kind, values, sample.weights[rows], sample.mask[cells])
@@ -69,10 +80,11 @@ def changed(random, family, job):
         undo = np.argsort(columns)
         mean = np.broadcast_to(answer["mean"] / units, (n, d))[np.ix_(np.argsort(rows), undo)]
         cov = (answer["cov"] / np.outer(units, units))[np.ix_(undo, undo)]
-        jacobian = moved.weights @ moved.mask @ np.log(units)
+        spent = job.design.shape[1] if job.objective == "reml" else 0
+        jacobian = (moved.weights @ moved.mask - spent) @ np.log(units)
         return answer | {"mean": mean, "cov": cov, "value": answer["value"] + jacobian}
 
-    return Job(moved, job.design[rows]), back
+    return Job(moved, job.design[rows], job.objective), back
 
 
 def fitter(setting, route):
@@ -85,6 +97,7 @@ def fitter(setting, route):
             weights=weights if setting.weighted else None,
             mask=mask if setting.gaps else None,
             throw=False,
+            **objectives.OPTIONS[setting.objective],
         )
 
     def read(fit):
@@ -123,9 +136,11 @@ def assert_is_stationary(setting, job, answer):
     assert_within("the covariance of the parameters", cov, answer["cov"], limit * np.outer(sd, sd))
     residuals = rows - np.broadcast_to(answer["mean"], job.sample.rows.shape)[kept]
     value = weights @ oracle.logpdf(residuals, root)[0]
-    assert_within("the log-likelihood", answer["value"], value, n * limit)
+    term = job.term(root)
+    assert_within("the log-likelihood", answer["value"], value + term.reported, n * limit)
 
     in_means, in_cov = oracle.scores(residuals, weights, root)
+    in_cov = term.share * in_cov + term.gradient
     if setting.mean != "known":
         in_coefficients = job.design[kept].T @ in_means @ root
         assert np.abs(in_coefficients).max() < n * limit, "the mean is not stationary"
@@ -146,8 +161,11 @@ def assert_same_maximum(setting, job, found, wanted):
     accuracy = rounding + (FLOAT32_ACCURACY if dtype == np.float32 else 1e-5)
 
     residuals = rows - found["mean"][kept]
-    value = weights @ oracle.logpdf(residuals, oracle.cholesky(found["cov"]))[0]
-    loss = (wanted["value"] - value) / n
+    found_root = oracle.cholesky(found["cov"])
+    plain = weights @ oracle.logpdf(residuals, found_root)[0]
+    term, best = job.term(found_root), job.term(root)
+    highest = best.share * (wanted["value"] - best.reported) + best.value
+    loss, value = (highest - term.share * plain - term.value) / n, plain + term.reported
     limit = setting.d * accuracy**2 + oracle.allowance(np.float64, growth * (growth + size))
     assert abs(loss) < limit, f"a maximum that is {loss:.1e} lower per row"
     logarithms = oracle.allowance(dtype) * 30 * setting.d  # of units up to 1e12

@@ -34,6 +34,7 @@ class Setting:
     mean: str = "free"
     lowered: tuple = dataclasses.field(default=(), repr=False)
     accelerator: bool = False
+    objective: str = ""  # or "shrinkage" or "reml"
 
     @property
     def precision(self):
@@ -45,6 +46,7 @@ class Setting:
             name for name in ("weighted", "gaps", "lowered", "accelerator") if vars(self)[name]
         ]
         words = [self.call, self.subject, f"{self.n} x {self.d}", str(self.route), *flags]
+        words.append(self.objective)
         return ", ".join(filter(None, [*words, self.mean != "free" and f"{self.mean} mean"]))
 
 
@@ -66,7 +68,7 @@ def draw_setting(seed):
     hows = ["host", "device", "jit", "jit", "vmap"] + ["traced weights"] * (call in TAKES_WEIGHTS)
     how = "host" if call == "stream" else choose(random, hows)
     share_lowered = choose(random, [0, 0, 0.5, 1])
-    return Setting(
+    setting = Setting(
         call,
         subject,
         routes.Route(how, choose(random, [np.float32, np.float64])),
@@ -78,6 +80,9 @@ def draw_setting(seed):
         lowered=tuple(name for name in routes.LOWERED if random.random() < share_lowered),
         accelerator=random.random() < 0.25,
     )
+    terms = {"free": ["shrinkage", "reml"], "known": ["shrinkage"], "linear": ["reml"]}
+    others = {"fit": terms[setting.mean], "closed_form": ["shrinkage"]}.get(call, [])
+    return dataclasses.replace(setting, objective=choose(random, ["", "", *others]))
 
 
 def run_cases(setting, seed, cases):

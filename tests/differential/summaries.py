@@ -3,7 +3,7 @@
 import numpy as np
 
 import mvn_jax as mvn
-from tests.differential import oracle, samples
+from tests.differential import objectives, oracle, samples
 from tests.differential.oracle import allowance, assert_within
 
 
@@ -65,12 +65,16 @@ def stream(setting):
 
 def closed_form(setting):
     def call(rows, weights):
-        return mvn.closed_form(rows, weights=weights if setting.weighted else None)
+        options = objectives.OPTIONS[setting.objective]
+        return mvn.closed_form(rows, weights=weights if setting.weighted else None, **options)
 
     run = setting.route.runner(call, lambda found: (found.mean, found.cov, found.scale_tril))
 
     def check(random):
         sample, mean, root = draw(random, setting)
+        if setting.objective:
+            made_up = np.sqrt(objectives.STRENGTH * (root**2).sum() / setting.d) * np.eye(setting.d)
+            root = np.hstack([np.sqrt(1 - objectives.STRENGTH) * root, made_up])
         growth = oracle.amplification(root, oracle.spread(root) + np.abs(mean))
         try:
             found_mean, found_cov, factor = run(rows=sample.rows, weights=sample.weights)
