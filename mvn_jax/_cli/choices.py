@@ -1,19 +1,20 @@
 """Optimizers and models by name."""
 
 import ast
-import functools
 import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import optax
 
 import mvn_jax as mvn
 from mvn_jax._cli.arguments import names
+
+Tunable: TypeAlias = optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
 
 # Adam's larger `eps` keeps its steps shrinking with the gradient; see docs/optimizers.md.
 _SETTINGS = {"adam": {"eps": 0.05}}
@@ -23,14 +24,11 @@ _RATE, _RATES = 0.05, {"natural": 1.0, "natural_gradient": 1.0, "sgd": 0.3}
 def optimizer(text: str) -> optax.GradientTransformation:
     """From NAME[:KEY=VALUE,...] or MODULE:FUNCTION, at a usual rate if it still needs one."""
     chosen = tunable_optimizer(text)
-    return (
-        chosen(_RATES.get(text.partition(":")[0].strip().lower(), _RATE))
-        if callable(chosen)
-        else chosen
-    )
+    name = text.partition(":")[0].strip().lower()
+    return chosen(_RATES.get(name, _RATE)) if callable(chosen) else chosen
 
 
-def tunable_optimizer(text: str) -> Any:
+def tunable_optimizer(text: str) -> Tunable:
     """The same, but as a function of the learning rate if it still needs one."""
     name, _, rest = (part.strip() for part in text.partition(":"))
     if rest and "=" not in rest:
@@ -40,7 +38,7 @@ def tunable_optimizer(text: str) -> Any:
     settings = _SETTINGS.get(name, {}) | settings
     default = inspect.signature(make).parameters["learning_rate"].default
 
-    def at(rate: Any) -> optax.GradientTransformation:
+    def at(rate: float | None) -> optax.GradientTransformation:
         return make(**{"learning_rate": rate} | settings)
 
     try:  # the rate None is that of a line search
@@ -50,7 +48,7 @@ def tunable_optimizer(text: str) -> Any:
     return fixed if default is None or "learning_rate" in settings else at
 
 
-def _settings(listed: str, text: str) -> dict[str, Any]:
+def _settings(listed: str, text: str) -> dict[str, object]:
     try:
         pairs = (setting.split("=") for setting in listed.split(",") if setting)
         return {key.strip(): ast.literal_eval(value.strip()) for key, value in pairs}
@@ -60,12 +58,10 @@ def _settings(listed: str, text: str) -> dict[str, Any]:
         ) from None
 
 
-def _of_optax(name: str) -> Any:
-    make = functools.reduce(
-        lambda module, part: getattr(module, part, None),
-        name.removeprefix("optax.").split("."),
-        optax,
-    )
+def _of_optax(name: str) -> Callable[..., optax.GradientTransformation]:
+    make = optax
+    for part in name.removeprefix("optax.").split("."):
+        make = getattr(make, part, None)
     if not inspect.isfunction(make) or "learning_rate" not in inspect.signature(make).parameters:
         raise ValueError(
             f"there is no optimizer {name!r}; use natural, lbfgs, adam, sgd, another of optax "
@@ -74,7 +70,7 @@ def _of_optax(name: str) -> Any:
     return make
 
 
-def _users_own(module: str, name: str) -> Any:
+def _users_own(module: str, name: str) -> Tunable:
     """A transformation, or a function to one from a learning rate or from nothing."""
     sys.path.insert(0, os.getcwd())  # as `python -m` does
     try:
@@ -96,9 +92,8 @@ def _users_own(module: str, name: str) -> Any:
 def parse_model(text: str) -> tuple[str, list[tuple[str, ...]]]:
     """Split `factor:a,b;c,d` into the name and the groups of columns."""
     name, _, rest = text.partition(":")
-    return name.strip().lower().replace("-", "_"), [
-        group for group in map(names, rest.split(";")) if group
-    ]
+    groups = [group for group in map(names, rest.split(";")) if group]
+    return name.strip().lower().replace("-", "_"), groups
 
 
 def named_columns(text: str) -> tuple[str, ...] | None:
@@ -109,7 +104,7 @@ def named_columns(text: str) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(column.strip() for group in groups for column in group))
 
 
-def make_model(text: str, columns: Sequence[str], mean: Any) -> "mvn.Model":
+def make_model(text: str, columns: Sequence[str], mean: "mvn.Linear | None") -> "mvn.Model":
     name, groups = parse_model(text)
     make = getattr(mvn.models, name) if name in mvn.models.__all__ else None
     takes = inspect.signature(make).parameters if make else {}

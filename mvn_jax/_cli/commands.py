@@ -3,9 +3,9 @@
 import argparse
 import importlib.util
 import os
-from typing import Any
 
 import numpy as np
+import optax
 
 import mvn_jax as mvn
 from mvn_jax._cli import choices, inputs
@@ -30,19 +30,17 @@ def fit(arguments: argparse.Namespace) -> int:
     test = result.test or _test_with_gaps(source, result)
     if arguments.json:
         facts = _facts(source, result, report) | {"test": test}
-        parts = errors and {name: getattr(errors, name) for name in ("mean", "cov", "params")}
-        print(mvn.files.to_json(facts | ({"standard_errors": parts} if arguments.se else {})))
+        if arguments.se:
+            names = ("mean", "cov", "params")
+            facts["standard_errors"] = errors and {name: getattr(errors, name) for name in names}
+        print(mvn.files.to_json(facts))
     else:
-        told = [f"against the unstructured fit: {test}"] * (
-            test is not None and result.test is None
-        )
-        print(
-            result.text(source.profile()),
-            *told,
-            *[errors] * (errors is not None),
-            report,
-            sep="\n\n",
-        )
+        parts = [result.text(source.profile())]
+        if test is not None and result.test is None:
+            parts.append(f"against the unstructured fit: {test}")
+        if errors is not None:
+            parts.append(str(errors))
+        print(*parts, report, sep="\n\n")
     return 0 if result.converged and report.verdict.is_maximum else 1
 
 
@@ -52,19 +50,17 @@ def verify(arguments: argparse.Namespace) -> int:
     source = inputs.read(arguments, inputs.open_table(arguments) if arguments.files else None)
     # Where there is an independent run, --optimizer is for that one.
     is_free = source.model.name == "unstructured" and source.mean is None
-    has_run = (
-        is_free and source.dataset.sample is not None and not source.dataset.counts.missing_cells
+    has_complete_rows = (
+        source.dataset.sample is not None and not source.dataset.counts.missing_cells
     )
+    has_run = is_free and has_complete_rows
     result = _fit(source, arguments, None if has_run else optimizer)
     report = mvn.verify(source.dataset, result, optimizer=optimizer, max_steps=arguments.max_steps)
     _plot(arguments, source, result, report)
     passed = report.verdict.is_maximum
     if arguments.json:
-        print(
-            mvn.files.to_json(
-                _facts(source, result, report) | {"checks": report.checks, "passed": passed}
-            )
-        )
+        checks = {"checks": report.checks, "passed": passed}
+        print(mvn.files.to_json(_facts(source, result, report) | checks))
     else:
         print(result, report.text(checks=True), sep="\n\n")
     return 0 if passed else 1
@@ -103,9 +99,8 @@ def impute(arguments: argparse.Namespace) -> int:
         import pyarrow
 
         # A row without its covariates has no values either, or the fit would have refused it.
-        known = ~np.isnan(
-            values[:, [table.columns.index(name) for name in source.mean.design]]
-        ).any(axis=1)
+        covariates = [table.columns.index(name) for name in source.mean.design]
+        known = ~np.isnan(values[:, covariates]).any(axis=1)
         frame = mvn.impute(pyarrow.table(list(values[known].T), list(table.columns)), result)
         values = values.copy()
         values[known] = np.column_stack(frame.columns)
@@ -141,11 +136,13 @@ def benchmark(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _optimizer(arguments: argparse.Namespace) -> Any:
-    return arguments.optimizer and choices.optimizer(arguments.optimizer)
+def _optimizer(arguments: argparse.Namespace) -> optax.GradientTransformation | None:
+    return choices.optimizer(arguments.optimizer) if arguments.optimizer else None
 
 
-def _fit(source: Input, arguments: argparse.Namespace, optimizer: Any) -> "mvn.Fit":
+def _fit(
+    source: Input, arguments: argparse.Namespace, optimizer: optax.GradientTransformation | None
+) -> "mvn.Fit":
     """Raises if there is no maximum; a fit that only fell short is returned, to be shown."""
     note(f"Computing on the {source.dataset.device.upper()} in {source.dataset.precision}.")
     options = {
@@ -165,11 +162,10 @@ def _fit(source: Input, arguments: argparse.Namespace, optimizer: Any) -> "mvn.F
         return error.fit
 
 
-def _test_with_gaps(source: Input, result: "mvn.Fit") -> Any:
+def _test_with_gaps(source: Input, result: "mvn.Fit") -> object:
     """Against the unstructured model, which has no closed form here."""
-    is_worth_it = result.missing_cells and result.width <= min(
-        _MOST_TESTED_COLUMNS, result.rows_used
-    )
+    widest = min(_MOST_TESTED_COLUMNS, result.rows_used)
+    is_worth_it = result.missing_cells and result.width <= widest
     if result.model == "unstructured" or not result.converged or not is_worth_it:
         return None
     if result.shrinkage is not None:
@@ -185,9 +181,8 @@ def _check_output(path: str, sources: list[str]) -> None:
     """Fail before the work, not after it."""
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise ValueError(f"cannot write {path}: its folder does not exist")
-    if os.path.exists(path) and any(
-        os.path.exists(source) and os.path.samefile(path, source) for source in sources
-    ):
+    existing = filter(os.path.exists, sources)
+    if os.path.exists(path) and any(os.path.samefile(path, source) for source in existing):
         raise ValueError(f"{path} is an input; name another file to write")
 
 
@@ -207,7 +202,7 @@ def _plot(
             figure.savefig(scratch)
 
 
-def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, Any]:
+def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, object]:
     of_fit = [
         "model",
         "n",
@@ -236,11 +231,8 @@ def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, 
         "flat_parameters",
         "zero_variances",
     ]
-    matrices = (
-        ["cov", "corr"]
-        if result.width <= _MOST_MATRIX_COLUMNS or result.model == "unstructured"
-        else []
-    )
+    has_matrices = result.width <= _MOST_MATRIX_COLUMNS or result.model == "unstructured"
+    matrices = ["cov", "corr"] if has_matrices else []
     peaks = ("log_likelihood", "mean", *matrices[:1], "starts")
     return {
         "columns": [str(name) for name in result.columns or range(result.width)],
@@ -258,4 +250,4 @@ def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, 
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{int(count):,} {noun}{'s' * (count != 1)}"
+    return f"{int(count):,} {noun}{'' if count == 1 else 's'}"

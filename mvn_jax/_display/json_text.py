@@ -2,18 +2,17 @@
 
 import json
 import math
-from typing import Any
 
 import numpy as np
 
 import mvn_jax as mvn
 
 
-def to_json(facts: dict[str, Any]) -> str:
+def to_json(facts: dict[str, object]) -> str:
     return json.dumps(_plain(facts), allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Only what JSON has: a NaN becomes null."""
     if isinstance(value, mvn.Status):
         return str(value)

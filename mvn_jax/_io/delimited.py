@@ -113,7 +113,7 @@ class DelimitedSource(ArrowSource):
             with io.TextIOWrapper(content, encoding, "surrogateescape", "") as text:
                 as_stored = codecs.lookup(encoding).name == "utf-8"
                 read = content.read if as_stored else lambda size: _bytes(text.read(size))
-                rest = bytearray(read(skip)[skip:])
+                rest: Any = bytearray(read(skip)[skip:])
                 while more := read(max(size, len(rest))):
                     rest += more
                     if end := self._cut(rest):
@@ -215,7 +215,9 @@ class DelimitedSource(ArrowSource):
         remedy = "Correct it, write NA in its gaps, or quote cells that hold the separator."
         raise RowError(self, BadRow(index, None, f"the table has {found}.", remedy))
 
-    def _split(self, piece: bytes, on_ragged: Callable | None = None, **options: Any) -> pa.Table:
+    def _split(
+        self, piece: bytes, on_ragged: Callable | None = None, **options: object
+    ) -> pa.Table:
         # Only a single thread can number the ragged rows, and it can take a row of any length.
         size = len(piece) if on_ragged else self._block_size
         read = pyarrow.csv.ReadOptions(

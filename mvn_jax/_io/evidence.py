@@ -74,12 +74,14 @@ def _numbers_evidence(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) 
     """Heavy tails put rows far out, so that counts for little unless they are round or regular."""
     low, high, count = np.fmin.reduce(below), np.fmax.reduce(below), len(row)
     digit = 10.0 ** -np.fmax.reduce(decimals[1:])
-    chances = _chances(row, below, digit)
+    # In a series that rises, only the next rows tell what an ordinary first one is.
+    chances = np.fmax(_chances(row, below, digit), _chances(row, below[:_FEW], digit))
     if count == 1 and row[0] == 0 == decimals[0, 0]:  # pandas' name for a series, or a start.
         return min(_digits(chances), DOUBT)
 
     # By how many widths of their columns most of the values lie outside them.
-    outside = np.sort(np.maximum(low - row, row - high) / (high - low + digit))[(count - 1) // 2]
+    widths = np.where(high > low, high - low, np.inf)
+    outside = np.sort(np.maximum(low - row, row - high) / widths)[(count - 1) // 2]
     distance = int(outside > 1) + int(outside > 100) if len(below) >= _FEW else 0
     as_round = (decimals[1:] <= decimals[0].max()).sum(axis=0)
     is_rounder = _digits((as_round + 0.5) / (np.isfinite(below).sum(axis=0) + 1)) >= DOUBT
@@ -96,17 +98,17 @@ def _numbers_evidence(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) 
     if is_typical and not is_rounder:
         return evidence
     order = _IN_ORDER + (distance > 0 and count > 5) if distance or count > 2 else 0
-    evidence += max(order, _steps_evidence(row, chances))
+    evidence += max(order, _steps_evidence(row, chances, is_whole=not decimals[0].any()))
     may_be_a_start = (is_typical and outside <= 0) or row.tolist() == [0, 1]
     return min(evidence, DOUBT) if may_be_a_start else evidence
 
 
-def _steps_evidence(row: np.ndarray, chances: np.ndarray) -> float:
+def _steps_evidence(row: np.ndarray, chances: np.ndarray, is_whole: bool) -> float:
     """With even steps, two values foretell the others; in 1, 2, 3, one does."""
     counter = np.arange(len(row))
-    if (row == counter).all():
+    if is_whole and (row == counter).all():
         return _digits(chances) + (len(row) > 2)  # pandas writes these more often than anyone.
-    if len(row) > 2 and (row == counter + 1).all():
+    if is_whole and len(row) > 2 and (row == counter + 1).all():
         return _digits(chances[1:])
     return _digits(chances[2:]) if np.allclose(np.diff(row), row[1] - row[0]) else 0
 

@@ -27,7 +27,7 @@ class Moments(NamedTuple):
     epsilon: np.ndarray  # (d,)
 
 
-class Matrix(NamedTuple):
+class FileMatrix(NamedTuple):
     values: np.ndarray
     columns: list[int]  # Of the file.
     extras: dict[str, np.ndarray]  # The means or deviations that stand beside it.
@@ -42,7 +42,7 @@ def stored_moments(source: FileSource, columns: list[int]) -> Moments:
     return whole._replace(mean=whole.mean[columns], root=root, epsilon=whole.epsilon[columns])
 
 
-def take_matrix(source: FileSource, n: int) -> Matrix:
+def take_matrix(source: FileSource, n: int) -> FileMatrix:
     """The matrix in a file, whose columns are from now on its only numeric ones."""
     if (matrix := _find_matrix(source, least_triangle=2)) is None:
         needs = " is for a covariance or correlation matrix: square, symmetric or a triangle,"
@@ -53,12 +53,12 @@ def take_matrix(source: FileSource, n: int) -> Matrix:
     source.kinds = ["beside the matrix" if kind == NUMBERS else kind for kind in source.kinds]
     for j in matrix.columns:
         source.kinds[j] = NUMBERS
-    used = " and ".join(["matrix", *(name for name in ("mean", "sd") if name in matrix.extras)])
-    source.notes.append(f"{source.label}: read as the {used} of {len(matrix.values):,} variables")
+    beside = " and ".join(name for name in ("mean", "sd") if name in matrix.extras) or "nothing"
+    source.notes.append(f"{source.label}: read as a matrix, with {beside} beside it")
     return matrix
 
 
-def matrix_moments(source: FileSource, whole: Matrix, columns: list[int], n: int) -> Moments:
+def matrix_moments(source: FileSource, whole: FileMatrix, columns: list[int], n: int) -> Moments:
     """The moments of n rows, from their matrix with divisor n - 1."""
     if not set(columns) <= set(whole.columns):
         raise ValueError(f"{source.label}: choose among the columns of its matrix.")
@@ -98,7 +98,7 @@ def refuse_matrix(source: FileSource) -> None:
         )
 
 
-def _find_matrix(source: FileSource, least_triangle: int) -> Matrix | None:
+def _find_matrix(source: FileSource, least_triangle: int) -> FileMatrix | None:
     numeric = [j for j, kind in enumerate(source.kinds) if kind in (NUMBERS, BLANK)]
     if not numeric or source.least_rows > len(numeric) + _MOST_EXTRAS:
         return None
@@ -140,7 +140,7 @@ def _find_matrix(source: FileSource, least_triangle: int) -> Matrix | None:
     for j, name in extra_columns.items():
         column = np.concatenate([source.numbers(block, [j]) for block in source.blocks([j])])
         extras[name] = column[rows, 0]
-    return Matrix(values, [inner[j] for j in places], extras)
+    return FileMatrix(values, [inner[j] for j in places], extras)
 
 
 def _completed(square: np.ndarray, least_triangle: int) -> np.ndarray | None:

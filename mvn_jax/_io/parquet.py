@@ -63,6 +63,8 @@ class ParquetSource(ArrowSource):
             raise ValueError(f"{self.label}: {printable(str(error))}") from None
         if not found:
             raise ValueError(f"{self.label} is a folder without Parquet parts. Name the files.")
+        if len({Path(name).resolve() for name in found}) < len(found):
+            raise ValueError(f"{self.label} has links that lead to a part twice. Remove them.")
         found.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
         folders = {folder for name in found for folder in Path(name).relative_to(self.path).parents}
         if any((self.path / folder / "_delta_log").is_dir() for folder in folders):

@@ -15,6 +15,7 @@ from mvn_jax._io.notation import Notation, is_number
 _CELLS_JUDGED, _CHARACTERS_JUDGED, _LEAST_LINES = 50, 1 << 18, 5
 _SPACE = np.uint8(ord(" "))
 _QUOTED = r'"(?<![^,;|\s]")(?:[^"]++|"")*+"'  # A quote counts only where a cell may begin.
+# A fence, or a `#` that begins no word and no row with a number between separators.
 _COMMENT = r"(?<![^\r\n]) *(?:```|#(?!\w|[^\r\n]*[,;|\t][+-]?[\d.]+[,;|\t\r\n]))[^\r\n]*"
 _DECIMAL_COMMA = re.compile(r" *[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)? *")
 
@@ -66,19 +67,23 @@ def find_separator(lines: list[str], notation: Notation) -> tuple[str, bool]:
     lines = [line for line in re.split(r"[\r\n]", text) if line.strip(" \t")] or [""]
     marks = {mark: _split(lines, mark, notation) for mark in "\t;|,"}
     mark = max(marks, key=marks.__getitem__) if any(max(marks.values())) else ","
-    squeezed = squeeze("\n".join([*lines, ""]).encode(errors="replace")).decode().split("\n")[:-1]
+    joined = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+    squeezed = squeeze(joined).decode().split("\n")[:-1]
     single, aligned = _split(lines, " ", notation), _split(squeezed, " ", notation)
     marked, blanks = marks[mark], max(single, aligned)
     # Text holds blanks and numbers too, so with equal rows the mark has to look wrong.
     cells = (cell for line in lines[-_LEAST_LINES:] for cell in _first_cells(line, mark))
     cells = (cell for cell in cells if mark == "," or not is_number(cell))  # as 1 234,5 is
     looks_wrong = any(map(_holds_columns, cells)) or ("\t\t" in text and blanks > marked)
-    better = (True, blanks.rows + looks_wrong) > marked[:2] and blanks.digits >= marked.digits
+    more_rows = not marked.has_numbers or blanks.rows + looks_wrong > marked.rows
+    better = more_rows and blanks.digits >= marked.digits
     if better and blanks.has_numbers and (aligned.has_numbers or " " in squeezed[-1]):
         is_triangle = aligned.rows == 1 and single.rows < len(lines)
         is_aligned = aligned > single or (aligned == single and squeezed[-1] != lines[-1])
         return " ", is_triangle or (is_aligned and not _have_gaps(lines[-aligned.rows :]))
-    return ";" if mark == "," and _is_one_column(lines, notation) else mark, False
+    if mark == "," and _is_one_column(lines, notation):
+        return ";", False
+    return mark, False
 
 
 def _split(lines: list[str], separator: str, notation: Notation) -> Split:

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from mvn_jax._io.notation import Notation
 from mvn_jax._io.text import Message, legible, quoted
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Item = TypeVar("Item")
 
@@ -46,7 +49,7 @@ class RowError(ValueError):
 
 
 class CellBlock(NamedTuple):
-    cells: Any  # An Arrow table or a NumPy array.
+    cells: "pa.Table"  # Or a NumPy array, from a file of one.
     start: int  # The rows before it.
     share: float  # Of the file, read so far.
 

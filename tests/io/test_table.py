@@ -281,6 +281,9 @@ def test_linked_folders_and_delta_tables(tmp_path):
         pq.write_table(pa.table({"x": [value]}), tmp_path / name / "0.parquet")
     (tmp_path / "set/2024").symlink_to(tmp_path / "archive/2024")
     assert read(tmp_path / "set")[1].tolist() == [[1], [2]]
+    (tmp_path / "archive/latest").symlink_to("2024")
+    with pytest.raises(ValueError, match="lead to a part twice"):
+        read(tmp_path / "archive")
     (tmp_path / "set/2025/_delta_log").mkdir()
     for folder in ("set", "set/2025"):
         with pytest.raises(ValueError, match="Delta table"):
