@@ -10,14 +10,18 @@ For complete rows with the sample covariance C, its maximum over all S is (1 - s
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy.linalg import lapack
 
 from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import cross, unpadded
 from mvn_jax._kernels import linalg, triangular
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
 from mvn_jax._runtime.programs import in_place, numpy_or_program
+from mvn_jax._runtime.threads import serial_unless_large
 from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector, pytree
 from mvn_jax.covariance import Structure
+
+_QR_BLOCK = 32
 
 
 @pytree
@@ -62,7 +66,7 @@ def oas_strength(rows: Float[Array, "m d"], shares: Float[Array, " m"], n: Scala
 
 @in_place
 def shrunk_root(root: Matrix, strength: Scalar) -> Matrix:
-    """The Cholesky factor of (1 - s) C + s t I, from a root of C."""
+    """The Cholesky factor of (1 - s) C + s t I, from that of C."""
     xp = namespace(root, strength)
     return (_by_qr if xp is np else _differentiable)(root, xp.asarray(strength, root.dtype))
 
@@ -76,7 +80,12 @@ def _by_qr(root: Matrix, strength: Scalar) -> Matrix:
     """Forming the sum would lose twice the digits, which matters for a weak strength."""
     xp, d = namespace(root, strength), len(root)
     made_up = xp.sqrt(strength * linalg.squared_norms(root).mean()) * xp.eye(d, dtype=root.dtype)
-    return linalg.triangular_root(xp.concatenate([(1 - strength) ** 0.5 * root.T, made_up]))
+    kept = (1 - strength) ** 0.5 * root.T
+    if xp is not np:
+        return linalg.triangular_root(xp.concatenate([kept, made_up]))
+    with serial_unless_large(root.size):  # LAPACK's QR of two triangles takes a fifth of the work
+        upper, *_ = lapack.get_lapack_funcs("tpqrt", [root])(d, min(d, _QR_BLOCK), kept, made_up)
+    return upper.T * np.where(np.diag(upper) < 0, -1, 1).astype(root.dtype)
 
 
 def _formed(root: Matrix, strength: Scalar) -> Matrix:
