@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mvn_jax._arrays.numbers import Numbers, RowIndex, as_frame, as_numbers
+from mvn_jax._arrays.numbers import Numbers, RowIndex, as_frame, as_numbers, without_index
 from mvn_jax._arrays.wording import listing
 from mvn_jax._io.names import plain_names
 from mvn_jax._runtime.types import Array, Names
@@ -110,7 +110,7 @@ def strip_labels(structure: Any, **axes: int | None) -> None:
 
 def names_of(data: object) -> Names:
     frame = as_frame(data) if hasattr(data, "columns") else None
-    return None if frame is None else tuple(frame.columns)
+    return None if frame is None else tuple(without_index(frame).columns)
 
 
 def row_index(data: Any) -> RowIndex | None:

@@ -73,6 +73,14 @@ def as_frame(data: Any) -> Any:
     return found if isinstance(found, narwhals.DataFrame) else None
 
 
+def without_index(frame: "nw.DataFrame") -> "nw.DataFrame":
+    """An Arrow table keeps pandas' index in columns, which are no variables."""
+    described = getattr(getattr(frame.to_native(), "schema", None), "pandas_metadata", None)
+    if not isinstance(described, dict):
+        return frame
+    return frame.drop([name for name in frame.columns if name in described["index_columns"]])
+
+
 def epsilon_of(dtype: np.dtype) -> float:
     coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
     return float(jnp.finfo(dtype).eps) if coarse else FLOAT64_EPSILON
@@ -138,6 +146,7 @@ def _refuse_lazy_table(data: object, name: str) -> None:
 def _from_frame(frame: "nw.DataFrame") -> Numbers:
     import narwhals as nw
 
+    frame = without_index(frame)
     index, columns, kinds = nw.maybe_get_index(frame), tuple(frame.columns), frame.schema.dtypes()
     if not columns:
         return Numbers(np.empty((len(frame), 0)), index, columns, np.empty(0))

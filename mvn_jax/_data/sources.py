@@ -13,7 +13,7 @@ from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import Numbers, RowIndex, as_frame, as_numbers, is_foreign
 from mvn_jax._arrays.wording import listing
 from mvn_jax._data.chunks import Chunk, Piece, chunk_rows, concatenate
-from mvn_jax._io.moments import Moments
+from mvn_jax._io.moments import FileMoments
 from mvn_jax._io.table import Table, read
 from mvn_jax._kernels.weights import check_weights
 from mvn_jax._runtime.programs import in_place
@@ -210,7 +210,7 @@ def _table_pieces(table: Table) -> Iterator[Piece]:
     if table.rows_only:  # so that the width is known, and can be refused, before any row is read
         yield _chunk(np.empty((0, len(table.columns))), None)._replace(columns=table.labels)
     for piece in table.pieces():
-        kind: Any = Summary if isinstance(piece, Moments) else Chunk
+        kind: Any = Summary if isinstance(piece, FileMoments) else Chunk
         yield kind(*piece, table.labels)
 
 
@@ -262,7 +262,9 @@ def _release_pages(data: np.ndarray) -> None:
 def _chunk(data: object, weights_column: str | None) -> Chunk:
     if isinstance(data, Chunk):
         return data
-    values, _, columns, epsilon, _ = as_table(data)
+    values, index, columns, epsilon, _ = as_table(data)
+    if index is not None and len(index) == len(columns or ()) > 1 and tuple(index) == columns:
+        _refuse_matrix(np.asarray(values))
     chunk = Chunk(np.asarray(values), None, epsilon, columns)
     if weights_column is None:
         return chunk
@@ -271,6 +273,14 @@ def _chunk(data: object, weights_column: str | None) -> Chunk:
     place = columns.index(weights_column)
     others = chunk.select([j for j in range(len(columns)) if j != place])
     return _weighted(others, as_weights(chunk.values[:, place]))
+
+
+def _refuse_matrix(square: np.ndarray) -> None:
+    if (square.diagonal() > 0).all() and np.allclose(square, square.T, 1e-6, 0, equal_nan=True):
+        raise ValueError(
+            "the frame is a covariance or correlation matrix, not rows. To fit it as that of n "
+            "rows, pass mvn.Summary.from_moments(n, np.zeros(len(matrix)), matrix * (n - 1) / n)"
+        )
 
 
 def _weighted(chunk: Chunk, weights: Array) -> Chunk:

@@ -16,7 +16,7 @@ _EXTRAS = {"n": "n"} | dict.fromkeys(["m", "mean", "means", "average"], "mean")
 _EXTRAS |= dict.fromkeys(["sd", "std", "stddev", "stdev"], "sd")
 
 
-class Moments(NamedTuple):
+class FileMoments(NamedTuple):
     """Complete rows in brief. Their covariance, with divisor n, is `root @ root.T`."""
 
     n: float  # the total weight
@@ -33,9 +33,9 @@ class FileMatrix(NamedTuple):
     extras: dict[str, np.ndarray]  # The means or deviations that stand beside it.
 
 
-def stored_moments(source: FileSource, columns: list[int]) -> Moments:
+def stored_moments(source: FileSource, columns: list[int]) -> FileMoments:
     fields = load(source.path, source.label)
-    whole = Moments(*(fields[name] for name in Moments._fields))
+    whole = FileMoments(*(fields[name] for name in FileMoments._fields))
     if columns == list(range(len(whole.mean))):
         return whole
     root = _triangular(whole.root[columns])
@@ -58,7 +58,9 @@ def take_matrix(source: FileSource, n: int) -> FileMatrix:
     return matrix
 
 
-def matrix_moments(source: FileSource, whole: FileMatrix, columns: list[int], n: int) -> Moments:
+def matrix_moments(
+    source: FileSource, whole: FileMatrix, columns: list[int], n: int
+) -> FileMoments:
     """The moments of n rows, from their matrix with divisor n - 1."""
     if not set(columns) <= set(whole.columns):
         raise ValueError(f"{source.label}: choose among the columns of its matrix.")
@@ -78,7 +80,7 @@ def matrix_moments(source: FileSource, whole: FileMatrix, columns: list[int], n:
         )
     variances[variances < 4 * len(columns) * np.finfo(float).eps] = 0
     root = _triangular(spread[:, None] * axes * np.sqrt(variances * (n - 1) / n))
-    return Moments(n, mean, root, n, 0, epsilon)
+    return FileMoments(n, mean, root, n, 0, epsilon)
 
 
 def refuse_matrix(source: FileSource) -> None:

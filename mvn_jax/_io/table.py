@@ -11,7 +11,7 @@ import numpy as np
 
 from mvn_jax._io.formats import open_source
 from mvn_jax._io.moments import (
-    Moments,
+    FileMoments,
     matrix_moments,
     refuse_matrix,
     stored_moments,
@@ -149,7 +149,7 @@ class Table:
             notes.append(f"Left out: {with_reasons(told)}.")
         return list(dict.fromkeys([*notes, *(self._profile.notes() if self._profile else ())]))
 
-    def pieces(self) -> Iterator[FileChunk | Moments]:
+    def pieces(self) -> Iterator[FileChunk | FileMoments]:
         """One pass: the rows in order, and then the moments, all with these `columns`."""
         # Reading, converting and the caller's work all overlap.
         try:
