@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.numbers import Numbers, as_numbers
@@ -17,21 +18,23 @@ from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._kernels.weights import check_weights, validity
 from mvn_jax._runtime.modes import namespace, stored
 from mvn_jax._runtime.programs import bounded_jit, refuse_forked_child
-from mvn_jax._runtime.types import Array, Names
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar
 from mvn_jax._summary import Summary
 from mvn_jax.covariance import Structure, _broadcast, as_structure
 from mvn_jax.covariance._base import log_densities
+
+Matrices = PyTree  # a number, an array or a frame (..., d, d), or a covariance structure
 
 
 def logpdf(
     x: Float[Array, "... d"],
     mean: Float[Array, "... d"],
-    cov: Any = None,
+    cov: Matrices | None = None,
     allow_singular: None = None,
     *,
-    scale_tril: Any = None,
-    precision: Any = None,
-    mask: Any = None,
+    scale_tril: ArrayLike | None = None,
+    precision: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> Float[jax.Array, "..."]:
     """The log-density at each row of `x`, from exactly one of `cov`, `scale_tril`, `precision`.
 
@@ -56,12 +59,12 @@ def logpdf(
 def log_likelihood(
     data: Float[Array, "... d"] | Summary,
     mean: Float[Array, "... d"],
-    cov: Any = None,
+    cov: Matrices | None = None,
     *,
-    scale_tril: Any = None,
-    precision: Any = None,
-    weights: Any = None,
-    mask: Any = None,
+    scale_tril: ArrayLike | None = None,
+    precision: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> Float[jax.Array, ""]:
     """The sum of `logpdf` over all rows, each counted `weights` times.
 
@@ -80,90 +83,104 @@ def log_likelihood(
         return _log_likelihood(*_for_jax(arguments, _summed_shapes))
     if weights is not None or mask is not None:
         raise ValueError("a Summary has no rows to weight or mask; give weights to summarize")
-    data.check_single()
-    names, d = data.columns, len(data.mean)
-    arguments = matched(Numbers(np.arange(d)[None], None, names), mean, matrix, kind, None)
-    order = arguments.rows[0]  # where the matching has put each column
-    centre, root = (data.mean, data.root) if names is None else (data.mean[order], data.root[order])
-    parts = _for_jax(arguments._replace(rows=centre), _summary_shapes)
-    n, root = (digits.rounded(part, _dtype(parts[1:4])) for part in (data.n * 1.0, root))
-    return _summary_log_likelihood(n, root, *parts)
+    return _of_summary(data, mean, matrix, kind)
+
+
+def _of_summary(summary: Summary, mean: Array, matrix: Matrices, kind: str) -> jax.Array:
+    summary.check_single()
+    places = Numbers(np.arange(len(summary.mean))[None], None, summary.columns)
+    arguments = matched(places, mean, matrix, kind, None)
+    centre, root = summary.mean, summary.root
+    if summary.columns is not None:
+        order = arguments.rows[0]  # where the matching has put each column
+        centre, root = centre[order], root[order]
+    kind, centre, mean, matrix, *others = _for_jax(arguments._replace(rows=centre), _summary_shapes)
+    dtype = _dtype((centre, mean, matrix))
+    n, root = digits.rounded(summary.n * 1.0, dtype), digits.rounded(root, dtype)
+    return _summary_log_likelihood(n, root, kind, centre, mean, matrix, *others)
 
 
 class Arguments(NamedTuple):
     """Plain arrays, with their columns in one order."""
 
     rows: Array
-    mean: Any
-    matrix: Any
+    mean: Array
+    matrix: Matrices
     kind: str
     mask: Array | None
     weights: Array | None = None
 
 
 def matched(
-    x: Any, mean: Any, matrix: Any, kind: str, mask: Any, weights: Any = None, names: Names = None
+    x: ArrayLike | Numbers,
+    mean: ArrayLike | Numbers,
+    matrix: Matrices,
+    kind: str,
+    mask: ArrayLike | None,
+    weights: ArrayLike | None = None,
+    names: Names = None,
 ) -> Arguments:
     """Take the labels off, and put the columns in the order of the matrix, or else of `names`."""
     if all(map(digits.is_plain, (x, mean, matrix, mask, weights))):
-        return Arguments(x, mean, matrix, kind, mask, weights)
-    rows = as_numbers(x, "the data")
-    centre, seen, counts = (
-        None if value is None else as_numbers(value, name)
-        for name, value in {"mean": mean, "mask": mask, "weights": weights}.items()
-    )
-    assert centre is not None
+        return Arguments._make((x, mean, matrix, kind, mask, weights))
+    rows, centre = as_numbers(x, "the data"), as_numbers(mean, "mean")
+    seen = None if mask is None else as_numbers(mask, "mask")
+    counts = None if weights is None else as_numbers(weights, "weights")
     matrix_names = getattr(matrix, "columns", None)
     if not hasattr(matrix, "log_det") and not isinstance(matrix, int | float):
         matrix, matrix_names = labels.square_matrix(matrix, kind)
     one_column = _width(matrix, centre.values) == 1  # then a series runs along the rows
-
-    def row_index(numbers: Numbers | None, along_rows: bool = one_column) -> Any:
-        return numbers.index if numbers and (along_rows or numbers.values.ndim == 2) else None
-
-    def column_names(numbers: Numbers) -> Names:
-        return None if one_column and numbers.values.ndim < 2 else labels.last_labels(numbers)
-
     labels.check_same_rows(
-        data=row_index(rows),
-        mean=row_index(centre),
-        mask=row_index(seen),
-        weights=row_index(counts, True),
+        data=_row_labels(rows, one_column),
+        mean=_row_labels(centre, one_column),
+        mask=_row_labels(seen, one_column),
+        weights=_row_labels(counts, True),
     )
-    own, mean_names = column_names(rows), column_names(centre)
+
+    own, mean_names = _column_labels(rows, one_column), _column_labels(centre, one_column)
     wanted = matrix_names or mean_names or names
     values = labels.in_order(rows.values, own, wanted, "the data and the parameters")
-    unlabelled = [
-        name
-        for name, part, part_names in [
-            ("mean", centre.values, mean_names),
-            (kind, matrix, matrix_names),
-        ]
-        if not part_names and (hasattr(part, "log_det") or np.ndim(part))
-    ]
-    if values is not rows.values and unlabelled and not names:
-        raise ValueError(
-            f"the columns of the data are in another order than those of the parameters, and "
-            f"{unlabelled[0]} has no labels to say which it follows. Reorder the data"
-        )
+    if values is not rows.values and not names:
+        _check_labelled("mean", centre.values, mean_names)
+        _check_labelled(kind, matrix, matrix_names)
     observed = None
     if seen is not None:
-        observed = labels.in_order(
-            seen.values, column_names(seen) or own, wanted or own, "the mask"
-        )
+        mask_names = _column_labels(seen, one_column) or own
+        observed = labels.in_order(seen.values, mask_names, wanted or own, "the mask")
     if rows.observed is not None:
         observed = rows.observed if observed is None else rows.observed & observed.astype(bool)
+    means: Scalar = mean  # a Python number stays one, so that it has no say in the dtype
     if not isinstance(mean, int | float):
-        mean = labels.in_order(centre.values, mean_names, wanted, "the mean and the matrix")
-    return Arguments(values, mean, matrix, kind, observed, counts and counts.values)
+        means = labels.in_order(centre.values, mean_names, wanted, "the mean and the matrix")
+    counted = None if counts is None else counts.values
+    return Arguments(values, means, matrix, kind, observed, counted)
 
 
-def each_row(function: RowFunction, arguments: Arguments) -> Any:
+def _row_labels(numbers: Numbers | None, series_has_rows: bool) -> object:
+    if numbers is None or (numbers.values.ndim != 2 and not series_has_rows):
+        return None
+    return numbers.index
+
+
+def _column_labels(numbers: Numbers, series_has_rows: bool) -> Names:
+    return None if series_has_rows and numbers.values.ndim < 2 else labels.last_labels(numbers)
+
+
+def _check_labelled(name: str, parameter: Matrices, names: Names) -> None:
+    """For data that had to be reordered: a parameter with columns has to say which they are."""
+    if not names and (hasattr(parameter, "log_det") or np.ndim(parameter)):
+        raise ValueError(
+            "the columns of the data are in another order than those of the parameters, and "
+            f"{name} has no labels to say which it follows. Reorder the data"
+        )
+
+
+def each_row(function: RowFunction, arguments: Arguments) -> Array:
     """`function(covariance, residuals, mask)` for each row, as JAX arrays."""
     return _each_row(function, *_for_jax(arguments, _per_row_shapes))
 
 
-def each_host_row(function: RowFunction, arguments: Arguments) -> Any:
+def each_host_row(function: RowFunction, arguments: Arguments) -> Array:
     """The same in NumPy's float64."""
     rows, mean, matrix, kind, mask, _ = _per_row_shapes(arguments)
     residuals = Residuals(rows, np.asarray(mean, np.float64), mask=mask)
@@ -171,12 +188,12 @@ def each_host_row(function: RowFunction, arguments: Arguments) -> Any:
 
 
 @functools.partial(bounded_jit, static_argnums=(0, 1))
-def _each_row(function: RowFunction, kind: str, *parts: Any) -> Any:
+def _each_row(function: RowFunction, kind: str, *parts: PyTree) -> jax.Array:
     return stored(_broadcast.each_row(function, *_typed(_per_row_shapes, kind, *parts)))
 
 
 @functools.partial(bounded_jit, static_argnums=(0,))
-def _log_likelihood(kind: str, *parts: Any) -> Any:
+def _log_likelihood(kind: str, *parts: PyTree) -> jax.Array:
     residuals, covariance = _typed(_summed_shapes, kind, *parts)
     shape = _broadcast.shape_of(residuals, covariance)
     if math.prod(shape) != residuals.rows.size:
@@ -194,7 +211,7 @@ def _log_likelihood(kind: str, *parts: Any) -> Any:
 
 
 @functools.partial(bounded_jit, static_argnums=(2,))
-def _summary_log_likelihood(n: Any, root: Any, kind: str, *parts: Any) -> Any:
+def _summary_log_likelihood(n: Scalar, root: Array, kind: str, *parts: PyTree) -> jax.Array:
     residuals, covariance = _typed(_summary_shapes, kind, *parts)
     if _broadcast.shape_of(residuals, covariance) != (len(root),):
         raise ValueError(
@@ -205,27 +222,20 @@ def _summary_log_likelihood(n: Any, root: Any, kind: str, *parts: Any) -> Any:
     return jnp.asarray(n, distances.dtype) * log_density(len(root), log_det, distances.sum())
 
 
-def _for_jax(arguments: Arguments, shaped: Callable[[Arguments], Arguments]) -> tuple[Any, ...]:
+def _for_jax(arguments: Arguments, shaped: Callable[[Arguments], Arguments]) -> tuple[PyTree, ...]:
     """The arguments of `_typed`, with what is on the host centred and rounded."""
     refuse_forked_child()
     rows, mean, matrix, kind, mask, weights = arguments
     if weights is not None:
         check_weights(weights)
-    if not digits.are_safe(rows, mean, matrix, weights):
-        dtype = _dtype((rows, mean, matrix))
-        rows, mean, matrix, _, mask, _ = shaped(arguments)
-        rows, mean, fine = digits.centring(rows, namespace(mean).asarray(mean), dtype)
-        rounded = functools.partial(digits.rounded, dtype=dtype)
-        return (
-            kind,
-            rows,
-            rounded(mean),
-            jax.tree.map(rounded, matrix),
-            mask,
-            rounded(weights),
-            fine,
-        )
-    return kind, rows, mean, matrix, mask, weights, None
+    if digits.are_safe(rows, mean, matrix, weights):
+        return kind, rows, mean, matrix, mask, weights, None
+    dtype = _dtype((rows, mean, matrix))
+    rows, mean, matrix, _, mask, _ = shaped(arguments)
+    rows, mean, fine = digits.centring(rows, namespace(mean).asarray(mean), dtype)
+    rounded = functools.partial(digits.rounded, dtype=dtype)
+    mean, matrix, weights = jax.tree.map(rounded, (mean, matrix, weights))
+    return kind, rows, mean, matrix, mask, weights, fine
 
 
 def _typed(
@@ -233,10 +243,10 @@ def _typed(
     kind: str,
     rows: Array,
     mean: Array,
-    matrix: Any,
-    mask: Any = None,
-    weights: Any = None,
-    fine: Any = None,
+    matrix: Matrices,
+    mask: Array | None = None,
+    weights: Array | None = None,
+    fine: Array | None = None,
 ) -> tuple[Residuals, Structure]:
     """The rows keep their dtype: a pass converts one block at a time."""
     dtype = _dtype((rows, mean, matrix))
@@ -246,13 +256,13 @@ def _typed(
     return residuals, as_structure(matrix, mean.shape[-1], kind)
 
 
-def _is_index(leaf: Any, matrix: Any) -> bool:
+def _is_index(leaf: Array, matrix: Matrices) -> bool:
     """A structure of the user's own may hold integers for a reason."""
     own = hasattr(matrix, "log_det") and not isinstance(matrix, Structure)
     return own and not jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _dtype(tree: Any) -> Any:
+def _dtype(tree: PyTree) -> np.dtype:
     return digits.common_float(jax.tree.leaves(tree))
 
 
@@ -290,13 +300,13 @@ def _as_column(array: Array) -> Array:
     return array.reshape(-1, 1) if array.ndim < 2 and array.shape != (1,) else array
 
 
-def _width(matrix: Any, mean: Any) -> int:
+def _width(matrix: Matrices, mean: Array) -> int:
     if hasattr(matrix, "log_det"):
         return as_structure(matrix, None).width
     return (np.shape(matrix) or np.shape(mean) or (1,))[-1]
 
 
-def _boolean(mask: Any) -> Any:
+def _boolean(mask: Array | None) -> Array | None:
     if mask is not None and (mask.ndim == 0 or mask.dtype.kind not in "biu"):
         raise ValueError(
             f"mask must be boolean, of shape (..., d); got {mask.dtype}{list(mask.shape)}"
@@ -304,7 +314,9 @@ def _boolean(mask: Any) -> Any:
     return mask if mask is None or mask.dtype == bool else mask.astype(bool)
 
 
-def _one_matrix(cov: Any, scale_tril: Any, precision: Any) -> tuple[str, Any]:
+def _one_matrix(
+    cov: Matrices | None, scale_tril: ArrayLike | None, precision: ArrayLike | None
+) -> tuple[str, Matrices]:
     if (cov is None) + (scale_tril is None) + (precision is None) != 2:
         raise ValueError("give exactly one of cov, scale_tril and precision")
     if cov is not None:

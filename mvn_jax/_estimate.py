@@ -5,17 +5,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from mvn_jax._data.prepare import summary_of
 from mvn_jax._data.reader import NO_ROWS
 from mvn_jax._data.shrinkage import oas_strength, shrunk_root
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._runtime.modes import constant, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import constant, namespace, plain_rules, where_known
 from mvn_jax._runtime.placement import send_home
 from mvn_jax._runtime.programs import bounded_jit
-from mvn_jax._runtime.types import Array, Scalar, pytree
+from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve import failures
 from mvn_jax._solve.problem import checked_objective
 from mvn_jax._status import Status
@@ -34,8 +33,7 @@ def summarize(data: Any, *, weights: Any = None, local: bool = False) -> Summary
     >>> summarize([[0.0], [2.0]]).mean.tolist()
     [1.0]
     """
-    summary, home = summary_of(data, weights, local)
-    return summary if is_traced(summary) else send_home(summary, home)
+    return send_home(*summary_of(data, weights, local))
 
 
 @plain_rules
@@ -54,13 +52,10 @@ def closed_form(data: Any, shrinkage: Scalar | str = 0.0, *, weights: Any = None
     summary, home = summary_of(data, weights)
     summary = summary if strength is None else _shrunk(summary, strength)
     estimate = _estimate if namespace(summary.root) is np else _compiled_estimate
-    mean, covariance, status = estimate(summary.unnamed())
-    if is_traced(status):
-        return Gaussian.of(mean, covariance, summary.columns)
-    if int(status) in (Status.NO_MAXIMUM, Status.NON_FINITE):
-        raise _error(Status(int(status)), jax.device_get(summary))
-    mean, covariance = send_home((mean, covariance), home)
-    return Gaussian.of(mean, covariance, summary.columns)
+    mean, root, status = estimate(summary.unnamed())
+    _check_maximum(status, summary)
+    mean, root = send_home((mean, root), home)
+    return Gaussian.of(mean, Cholesky(root), summary.columns)
 
 
 def _shrunk(summary: Summary, strength: Scalar | str) -> Summary:
@@ -72,16 +67,7 @@ def _shrunk(summary: Summary, strength: Scalar | str) -> Summary:
     return dataclasses.replace(summary, root=shrunk_root(root, strength), rows=rows)
 
 
-@pytree
-class _Formed(Cholesky):
-    """With the matrix at hand, as that is what a closed form is mostly asked for."""
-
-    matrix: Float[Array, "*batch d d"]
-
-    ranks = (2, 2)
-
-
-def _estimate(summary: Summary) -> tuple[Array, Cholesky, Scalar]:
+def _estimate(summary: Summary) -> tuple[Array, Array, Scalar]:
     xp, (mean, root) = namespace(summary.root), constant((summary.mean, summary.root))
     with np.errstate(over="ignore", invalid="ignore"):
         status = rounding.rank_obstacle(
@@ -89,10 +75,16 @@ def _estimate(summary: Summary) -> tuple[Array, Cholesky, Scalar]:
         )
     exists = (status != Status.NO_MAXIMUM.value) & (status != Status.NON_FINITE.value)
     mean, root = (xp.where(exists, part, np.nan) for part in (summary.mean, summary.root))
-    return mean, _Formed(root, linalg.times_transpose(root)), status
+    return mean, root, status
 
 
 _compiled_estimate = bounded_jit(_estimate)
+
+
+@where_known
+def _check_maximum(status: Scalar, summary: Summary) -> None:
+    if int(status) in (Status.NO_MAXIMUM, Status.NON_FINITE):
+        raise _error(Status(int(status)), jax.device_get(summary))
 
 
 def _error(status: Status, summary: Summary) -> ValueError:

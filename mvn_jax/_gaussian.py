@@ -21,12 +21,12 @@ from mvn_jax._kernels import linalg
 from mvn_jax._kernels.sums import Residuals, RowFunction
 from mvn_jax._runtime.control import host_or_jax
 from mvn_jax._runtime.modes import namespace, plain_rules, where_known
-from mvn_jax._runtime.programs import in_place, program
+from mvn_jax._runtime.programs import device_program, in_place, program
 from mvn_jax._runtime.threads import by_blocks
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._runtime.values import Value, read_only
 from mvn_jax.covariance import Cholesky, Covariance, Dense, Structure, as_structure
-from mvn_jax.covariance._base import CoarseCholesky, log_densities, squared_distances
+from mvn_jax.covariance._base import CoarseCholesky, RowMap, log_densities, squared_distances
 from mvn_jax.covariance._custom import UsersStructure
 from mvn_jax.covariance._divergence import twice_divergence
 
@@ -163,11 +163,11 @@ class Gaussian(Value):
     def sample(self, key: jax.Array, shape: int | Sequence[int] = ()) -> Float[Array, "... d"]:
         """Draws of shape (*shape, *batch, d), differentiable in the mean and the covariance."""
         sizes = (*np.atleast_1d(np.array(shape, int)).tolist(), *self.batch_shape)
-
-        def draws(mean: Array, structure: Structure) -> Array:
-            return mean + draw(structure, key, sizes, mean.dtype)
-
-        return host_or_jax(draws, self.mean, self.structure, key=key)
+        if namespace(self) is np:
+            return host_or_jax(lambda: self.mean + draw(self.structure, key, sizes, float), key=key)
+        _check_key(key)
+        like = jax.ShapeDtypeStruct((*sizes, self.width), self.mean.dtype)
+        return _compiled_draws(self._parts, key, like=like)
 
     def entropy(self) -> Float[Array, "*batch"]:
         """In nats."""
@@ -265,19 +265,33 @@ def residuals(rows: Array, mean: Array) -> Array:
     if namespace(rows, mean) is np:
         return np.subtract(rows, mean, dtype=np.float64)
     dtype = jax.numpy.result_type(rows, mean, np.float32)
-    return Residuals(*digits.centring(rows, mean, dtype)).formed().astype(dtype)
+    return _formed(Residuals(*digits.centring(rows, mean, dtype)), dtype=dtype)
+
+
+@device_program
+def _formed(parts: Residuals, *, dtype: DTypeLike) -> Array:
+    return parts.formed().astype(dtype)
 
 
 def draw(covariance: Structure, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    if not isinstance(key, jax.Array):
-        raise TypeError("key must be a JAX random key, such as jax.random.key(0)")
+    _check_key(key)
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    return covariance.draw(lambda count: _normal(key, shape=(*shape, count), dtype=dtype))
+    return covariance.draw(lambda k: _normal(key, like=jax.ShapeDtypeStruct((*shape, k), dtype)))
 
 
 @program
-def _normal(key: jax.Array, *, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    return jax.random.normal(key, shape, dtype)
+def _normal(key: jax.Array, *, like: jax.ShapeDtypeStruct) -> Array:
+    return jax.random.normal(key, like.shape, like.dtype)
+
+
+@device_program
+def _compiled_draws(gaussian: _Parts, key: jax.Array, *, like: jax.ShapeDtypeStruct) -> Array:
+    return gaussian.mean + draw(gaussian.structure, key, like.shape[:-1], like.dtype)
+
+
+def _check_key(key: jax.Array) -> None:
+    if not isinstance(key, jax.Array):
+        raise TypeError("key must be a JAX random key, such as jax.random.key(0)")
 
 
 def _carried(structure: Structure) -> Structure:
@@ -319,12 +333,15 @@ def _conditioned(
     regress, covariance = gaussian.structure.given(seen, rest)
     base, centre = gaussian.mean[..., rest], gaussian.mean[..., seen]
 
-    def expected(values: Array) -> Array:
-        return base + regress(residuals(values, centre))
-
     if namespace(gaussian, values) is np and values.ndim == 2 and not gaussian.batch_shape:
-        return by_blocks(lambda rows: expected(values[rows]), values), covariance
-    return expected(values), covariance
+        means = by_blocks(lambda rows: base + regress(residuals(values[rows], centre)), values)
+        return means, covariance
+    return _regressed(base, regress, residuals(values, centre)), covariance
+
+
+@in_place
+def _regressed(base: Array, regress: RowMap, shifts: Array) -> Array:
+    return base + regress(shifts)
 
 
 def _apply(function: Callable[..., Array], *arguments: _Parts | Structure) -> Array:

@@ -193,3 +193,15 @@ def test_a_number_is_a_name_where_columns_are_named_by_numbers():
     for columns in ([1, 2, 3], ["a", 2.0, "c"]):
         with pytest.raises(ValueError, match="no column 0"):
             gaussian(columns).marginal([0])
+
+
+def test_draws_and_conditional_means_compile_at_most_two_programs_for_a_new_size(compilations):
+    gaussian, key = mvn.Gaussian(jnp.zeros(D), make("low rank")), jax.random.key(0)
+    for n in (3, 5):
+        values = jax.device_put(np.ones((n, 1), np.float32))
+        compilations.clear()
+        assert gaussian.sample(key, n).shape == (n, D)
+        assert len(compilations) == 1
+        compilations.clear()
+        assert gaussian.condition([0], values).mean.shape == (n, D - 1)
+    assert len(compilations) == 2

@@ -136,6 +136,8 @@ def _jitted(
     masks = [shape for shape, dtype in shapes if dtype == np.bool_ and len(shape) == 2]
     if eager and sum(n * d * d for n, d in masks) <= _MANY_GAPS and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
-    if eager and sum(int(np.prod(shape)) for shape, _ in shapes if len(shape) > 1) <= _SMALL:
+    made = [value.shape for _, value in static if isinstance(value, jax.ShapeDtypeStruct)]
+    matrices = [shape for shape, _ in shapes if len(shape) > 1] + made  # given, or to be made
+    if eager and sum(int(np.prod(shape)) for shape in matrices) <= _SMALL:
         options["xla_backend_optimization_level"] = 0
     return jax.jit(plain_rules(flat), compiler_options=options or None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
@@ -77,10 +78,7 @@ class Diagonal(Structure):
         return Diagonal(self.variances[..., kept])
 
     def given(self, seen: Indices, rest: Indices) -> tuple[Callable[[Array], Array], Structure]:
-        def regress(residuals: Array) -> Array:
-            return namespace(residuals).zeros((*residuals.shape[:-1], len(rest)), residuals.dtype)
-
-        return regress, self.take(rest)
+        return Partial(_nothing, np.zeros(len(rest), np.int8)), self.take(rest)
 
     def conditional(self, residuals: Array, mask: Mask) -> tuple[Array, Array]:
         return residuals, ~mask * self.variances
@@ -114,6 +112,10 @@ def reciprocal_and_log(variances: Array) -> tuple[Array, Array]:
     xp, unit = namespace(variances), constant(variances)
     ratio = variances * (reciprocal := 1 / unit)
     return reciprocal / ratio, xp.log(ratio) + xp.log(unit)
+
+
+def _nothing(like_result: Array, rows: Rows) -> Rows:
+    return namespace(like_result, rows).zeros((*rows.shape[:-1], len(like_result)), rows.dtype)
 
 
 def _scale(spread: Array, rows: Array) -> Array:

@@ -125,10 +125,7 @@ class LowRank(Structure):
     def given(self, seen: Indices, rest: Indices) -> tuple[RowMap, Structure]:
         others = self.take(rest)
         gain, root = self.take(seen).pivoted().posterior()
-
-        def regress(residuals: Array) -> Array:
-            return rows_times(rows_times(residuals, gain), others.factor.mT)
-
+        regress = Partial(_through_scores, gain, others.factor)
         return regress, LowRank(others.factor @ root, others.variances)
 
     def conditional(self, residuals: Array, mask: Mask) -> tuple[Array, Array]:
@@ -382,6 +379,10 @@ def _pick(rows: Array, columns: Array) -> Array:
 
 def _outer_products(factor: Array) -> Array:
     return (factor[..., :, None] * factor[..., None, :]).reshape(*factor.shape[:-1], -1)
+
+
+def _through_scores(gain: Array, factor: Array, residuals: Rows) -> Rows:
+    return rows_times(rows_times(residuals, gain), factor.mT)
 
 
 def _times_root(spread: Array, axes: Array, strengths: Array, rows: Array) -> Array:
