@@ -1,10 +1,8 @@
-"""The likelihood, `logpdf`, `closed_form` and `fit` against their peers, on the default device."""
+"""The likelihood, `logpdf` and `closed_form` against their peers, on the CPU."""
 
 import os
 
-# JAX never gives back what it has taken of a card, so it may take only half, and only as needed.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # `benchmarks.gpu` is for accelerators
 
 from typing import Any
 
@@ -18,9 +16,6 @@ from benchmarks.harness import HEADER, best_seconds, milliseconds, print_header,
 from benchmarks.peers import bind
 
 TOLERANCE = {"float32": 2e-3, "float64": 1e-9}  # loose enough to admit the peers' plain sums
-MOST_VALUES = (
-    2**28
-)  # to compile for, if the races have fewer: a GPU's compiler tries its kernels out
 
 
 def problem(
@@ -67,7 +62,7 @@ def races(arguments: Any, budget: float) -> dict[str, Any]:
     def estimate(function: Any, rows: Any) -> Any:
         return lambda: against(bind(moments_of, function, rows), peers.closed_form(rows))
 
-    entries = {
+    return {
         "value and gradient": lambda: against(
             bind(gradient, *arguments), peers.value_and_gradient("scale_tril", *arguments)
         ),
@@ -75,14 +70,11 @@ def races(arguments: Any, budget: float) -> dict[str, Any]:
         "closed_form": estimate(mvn.closed_form, rows),
         "closed_form, jitted": estimate(jax.jit(mvn.closed_form), rows),
     }
-    return entries | ({"fit": estimate(mvn.fit, rows)} if peers.ON_GPU else {})
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = harness.options(__doc__)
-    parser.add_argument(
-        "--values", type=float, default=2**30 if peers.ON_GPU else 2**24, help="n times d"
-    )
+    parser.add_argument("--values", type=float, default=2**24, help="n times d")
     parser.add_argument("--widths", type=int, nargs="+", default=[2, 4, 16, 64, 256, 1024])
     parser.add_argument("--condition", type=float, default=10.0, help="of the covariance")
     parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCE), choices=TOLERANCE)
@@ -117,7 +109,7 @@ def main(argv: list[str] | None = None) -> None:
         for d in widths:
             shapes = [
                 jax.ShapeDtypeStruct(shape, "float64")
-                for shape in [(max(values, min(16 * values, MOST_VALUES)) // d, d), (d,), (d, d)]
+                for shape in [(16 * values // d, d), (d,), (d, d)]
             ]
             programs = [
                 jax.jit(peers.differentiated(log_likelihood)).lower(*shapes),

@@ -5,6 +5,10 @@ import functools
 import importlib
 import os
 import platform
+import re
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -31,6 +35,20 @@ def optional(module: str) -> ModuleType | None:
     except ImportError:
         print(f"({module} is not installed, so it is left out)")
         return None
+
+
+def in_own_process(module: str, arguments: Sequence[str], seconds: float) -> tuple[str, str | None]:
+    """What `python -m module` prints, and why it failed, if it did. An abort ends only that one."""
+    command = [sys.executable, "-m", module, *arguments]
+    try:
+        process = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired as error:
+        return (error.stdout or b"").decode(), f"no result within {seconds:.0f} s"
+    if process.returncode < 0:
+        return process.stdout, f"ended by {signal.Signals(-process.returncode).name}"
+    errors = [line for line in process.stderr.splitlines() if re.match(r"[\w.]*Error\b", line)]
+    cause = (errors or process.stderr.splitlines() or [""])[-1][:200]
+    return process.stdout, f"status {process.returncode}: {cause}" if process.returncode else None
 
 
 def machine() -> str:

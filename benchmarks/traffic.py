@@ -26,6 +26,7 @@ from jax.experimental import topologies
 import mvn_jax as mvn
 from benchmarks import harness, peers
 from benchmarks.harness import print_header, print_row
+from mvn_jax._kernels import blocks
 
 TURNS = 4
 H100 = {
@@ -142,6 +143,7 @@ def h100() -> Any:
     if nvcc := shutil.which("nvcc"):
         toolkit = f" --xla_gpu_cuda_data_dir={Path(nvcc).resolve().parents[1]}"
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + toolkit
+    blocks._ACCELERATOR_VALUES = 0  # as on a machine that has the card
     card = " ".join(f"{key}: {value}" for key, value in H100.items())
     versions = "dnn_version_info { major: 9 minor: 10 } runtime_version { major: 13 }"
     target = f'platform_name: "CUDA" gpu_device_info {{ {card} }} {versions}'
@@ -149,16 +151,20 @@ def h100() -> Any:
     return jax.sharding.SingleDeviceSharding(devices.devices[0])
 
 
-def cells(call: Callable[..., Any], n: int, d: int, dtype: str, card: Any) -> list[str]:
-    """For `call(rows, mean, scale_tril, mask)`."""
+def compiled(call: Callable[..., Any], n: int, d: int, dtype: str, card: Any) -> Any:
+    """`call(rows, mean, scale_tril, mask)`, compiled for the card."""
     wide = jnp.promote_types(dtype, "float32")
     types = [((n, d), dtype), ((d,), wide), ((d, d), wide), ((n, d), bool)]
     with jax.enable_x64(dtype == "float64"):
         shapes = [jax.ShapeDtypeStruct(*pair, sharding=card) for pair in types]
-        compiled = jax.jit(call).lower(*shapes).compile()
-    program, size = Program(compiled.as_text()), n * d * jnp.dtype(dtype).itemsize
+        return jax.jit(call).lower(*shapes).compile()
+
+
+def cells(call: Callable[..., Any], n: int, d: int, dtype: str, card: Any) -> list[str]:
+    executable = compiled(call, n, d, dtype, card)
+    program, size = Program(executable.as_text()), n * d * jnp.dtype(dtype).itemsize
     least, most = program.count(min), program.count(max)
-    memory = compiled.memory_analysis().temp_size_in_bytes / size
+    memory = executable.memory_analysis().temp_size_in_bytes / size
     traffic = [f"{count.moved / size:.2f}" for count in (least, most)]
     return [*traffic, f"{least.launches:,}", f"{most.launches:,}", f"{memory:.3f}"]
 
@@ -186,8 +192,8 @@ CALLS = {
 
 def main(argv: list[str] | None = None) -> None:
     parser = harness.options(__doc__)
-    parser.add_argument("--values", type=float, default=2**30, help="n times d")
-    parser.add_argument("--widths", type=int, nargs="+", default=[2, 6, 8, 9, 16, 64, 128])
+    parser.add_argument("--values", type=float, default=2.5e8, help="n times d")
+    parser.add_argument("--widths", type=int, nargs="+", default=[2, 8, 9, 16, 64, 128])
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--only", default="", help="only the calls whose name holds this")
     options = parser.parse_args(argv)

@@ -25,8 +25,11 @@ BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
 
 # Past so many blocks, the rounding of a running sum starts to show.
 _PLAIN_SUM_BLOCKS = {"float32": 64, "float64": 4096}
-# A program for fewer values is not traced for an accelerator unless the machine has one.
-_ACCELERATOR_VALUES = 2**25
+# A program for up to so many values is not traced for an accelerator unless the machine has one.
+_ACCELERATOR_VALUES = 2**24
+# There, a pass may use this share of the rows' bytes, or so many bytes, whichever is more.
+_ACCELERATOR_SHARE = 1 / 4
+_ACCELERATOR_BYTES = 10**9
 
 
 def over_blocks(
@@ -104,11 +107,19 @@ def _block(per_row: PyTree, size: int, index: Array | int) -> tuple[Array, Array
     return start, skip, jax.tree.map(functools.partial(_rows_at, start, size), per_row)
 
 
+def accelerator_rows(rows: Array, row_bytes: float) -> int:
+    """How many rows an accelerator takes at once, if it needs so many bytes for each."""
+    if jax.export.is_symbolic_dim(rows.size):
+        return rows.shape[0]
+    allowed = max(_ACCELERATOR_SHARE * rows.size * rows.dtype.itemsize, _ACCELERATOR_BYTES)
+    return max(1, int(0.97 * allowed / row_bytes))  # blocks are rounded up to whole lanes
+
+
 def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
     """`run(on_cpu)`, for the platform that the program is compiled for."""
     if jax.export.is_symbolic_dim(rows.size):
         return run(False)
-    if rows.size < _ACCELERATOR_VALUES and jax.default_backend() == "cpu":
+    if rows.size <= _ACCELERATOR_VALUES and jax.default_backend() == "cpu":
         return run(True)
     return lax.platform_dependent(cpu=lambda: run(True), default=lambda: run(False))
 

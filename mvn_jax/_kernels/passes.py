@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from mvn_jax._kernels import lists
+from mvn_jax._kernels.accelerator import AcceleratorLayout
 from mvn_jax._kernels.blocks import by_platform, exceeds, over_blocks, over_shards
 from mvn_jax._kernels.gradients import joined
-from mvn_jax._kernels.layouts import AcceleratorLayout, Layout, Moments
+from mvn_jax._kernels.layouts import Layout, Moments
 from mvn_jax._kernels.linalg import diagonal, invert_lower
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import invert_by_halves

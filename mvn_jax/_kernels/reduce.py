@@ -36,6 +36,7 @@ from mvn_jax._kernels.linalg import (
     times_transpose,
     whiten,
 )
+from mvn_jax._kernels.lists import rows_last
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.triangular import upper_of_rows
 from mvn_jax._kernels.weights import validity, without_void_rows
@@ -101,10 +102,10 @@ def _by_passes(rows: Array, weights: Array | None, n: Array) -> tuple[Vector, Ma
         found = _piloted_pass(residuals, n)
     else:
         found = _repeated_pass(residuals, n)
-    return control.either(
-        found.is_final,
-        lambda: (found.mean, found.root),
-        lambda: _by_factoring(residuals._replace(mean=found.mean), n),
+    return control.when(
+        ~found.is_final,
+        lambda rough: _by_factoring(residuals._replace(mean=rough[0]), n),
+        (found.mean, found.root),
     )
 
 
@@ -164,11 +165,12 @@ def _piloted_pass(residuals: Residuals, n: Array) -> _Pass:
     rough, scale = pilot(None)
     is_plain = rounding.amplification(rough, scale) < rounding.one_pass_limit(n.dtype)
 
-    def refined() -> _Frame:
-        basis = rough @ pilot(rough)[0]
+    def refined(last: _Frame) -> _Frame:
+        basis = last.basis @ pilot(last.basis)[0]
         return _Frame.of(basis, passes.whitener_for(rows, basis))
 
-    frame = control.either(is_plain, lambda: _Frame.plain(rough), refined)
+    frame = control.when(~is_plain, refined, _Frame.plain(rough)._replace(basis=rough))
+    frame = control.choose(is_plain, _Frame.plain(rough), frame)
     moments = control.either(
         ~frame.whitens,
         lambda: passes.moments(residuals, None),
@@ -182,13 +184,13 @@ def _repeated_pass(residuals: Residuals, n: Array) -> _Pass:
     first = _plain_pass(residuals, n)
     came_near = first.growth < rounding.epsilon(n.dtype) ** -0.5
 
-    def second() -> _Pass:
+    def second(first: _Pass) -> _Pass:
         basis = _with_unit_pivots(first.root)
         frame = _Frame.of(basis, invert_lower(basis).T)
         moments = passes.moments(residuals._replace(mean=first.mean), frame.whitener)
         return _judged(moments, n, first.mean, frame.basis)
 
-    return control.either(first.is_final | ~came_near, lambda: first, second)
+    return control.when(came_near & ~first.is_final, second, first)
 
 
 class _Frame(NamedTuple):
@@ -243,7 +245,10 @@ def _by_factoring(residuals: Residuals, n: Array) -> tuple[Vector, Matrix]:
             rows = Residuals(block[0], centre, None, block[1])
             table = jnp.pad(rows.formed(), ((0, 0), (1, 0)), constant_values=1)
             weights = rows.kept_weights(skip)
-            return _upper(table if weights is None else jnp.sqrt(weights)[:, None] * table)
+            if weights is not None:
+                table *= jnp.sqrt(weights)[:, None]
+            # QR needs the block by columns. Unless told to copy it, XLA would copy all the rows.
+            return _upper(rows_last(table).T)
 
         def run(on_cpu: bool) -> Array:
             length, limit = shard[0].shape[0], max(_FACTORED_VALUES // d, _FACTORED_SHARE * d)

@@ -14,7 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from mvn_jax._kernels.blocks import BlockFunction, by_platform, over_blocks, over_shards, row_count
+from mvn_jax._kernels.blocks import (
+    BlockFunction,
+    accelerator_rows,
+    by_platform,
+    over_blocks,
+    over_shards,
+    row_count,
+)
 from mvn_jax._kernels.forms import Block, Form
 from mvn_jax._kernels.forms import count_by_row as count_by_row
 from mvn_jax._kernels.gradients import joined, value_and_gradient, with_gradient
@@ -25,11 +32,10 @@ from mvn_jax._runtime.types import Array, PyTree, Scalar
 
 RowFunction = Callable[[Any, Array, Array | None], PyTree]  # of a form, residuals and their mask
 
-_MOST_VALUES = 2**23  # that a block holds, unless one row, or an accelerator's share, takes more
-_ACCELERATOR_SHARE = 1 / 12  # of the input's bytes; twice that with gaps, which take many launches
+_MOST_VALUES = 2**23  # that a CPU's block holds, unless one row takes more
 # So many blocks are sorted at a time. With more, fewer of them mix cheap and dear rows.
 _SORTED_BLOCKS = 64
-_SORTED_SHARE = 1 / 32  # of the rows, at most, on an accelerator
+_SORTED_LARGE_BLOCKS = 16  # on an accelerator
 
 
 class Residuals(NamedTuple):
@@ -41,11 +47,6 @@ class Residuals(NamedTuple):
     weights: Float[Array, " n"] | None = None
     mask: Bool[Array, "n d"] | None = None  # True where observed
     used: Scalar | None = None  # the rows after this many are padding, of weight zero
-
-    @property
-    def widening(self) -> float:
-        """By how much the residuals take more bytes than the rows."""
-        return self.mean.dtype.itemsize / self.rows.dtype.itemsize
 
     def formed(self) -> Array:
         residuals = self.rows - self.mean
@@ -143,7 +144,7 @@ def _pass(
     """Add up and join `function(block, (common, form), skip)`."""
 
     def on_shard(shard: Residuals, shared: PyTree) -> PyTree:
-        n, d = shard.rows.shape
+        n = shard.rows.shape[0]
         used = shared[0].used if n == row_count(per_row) else None
 
         def run(on_cpu: bool) -> PyTree:
@@ -151,13 +152,8 @@ def _pass(
                 return function(shard, shared, None)
             limit, chunk = _cached_rows(form), _SORTED_BLOCKS * _cached_rows(form)
             if not on_cpu:
-                share = (
-                    _ACCELERATOR_SHARE
-                    * (1 + (shard.mask is not None))
-                    / joined(shard, common).widening
-                )
-                limit = max(1, int(max(_MOST_VALUES, n * d * share)) // form.values_per_row)
-                chunk = limit * max(4, int(n * _SORTED_SHARE) // limit)
+                limit = accelerator_rows(shard.rows, _row_bytes(form, joined(shard, common)))
+                chunk = limit * _SORTED_LARGE_BLOCKS
             if is_sorted or form.efforts == 1 or n <= 2 * limit:
                 return over_blocks(function, shard, shared, limit, used)
             on_chunk = functools.partial(_in_order_of_effort, function, limit)
@@ -189,6 +185,11 @@ def _in_order_of_effort(
 
     sums, values = over_blocks(on_block, index, ((chunk, order, skipped), shared), limit)
     return sums, jax.tree.map(lambda array: array[places], values)
+
+
+def _row_bytes(form: Form, residuals: Residuals) -> int:
+    """A gradient holds about as many numbers again."""
+    return 2 * form.values_per_row * residuals.mean.dtype.itemsize
 
 
 def _cached_rows(form: Form) -> int:

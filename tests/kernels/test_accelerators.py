@@ -9,9 +9,9 @@ import optax
 import pytest
 
 import mvn_jax as mvn
-from benchmarks.data import sample
+from benchmarks.data import sample, scale_tril
 from mvn_jax import reference
-from mvn_jax._kernels import layouts, passes
+from mvn_jax._kernels import accelerator, blocks, passes
 from tests.support import assert_close
 
 
@@ -67,26 +67,46 @@ def test_lowers_with_every_product_at_full_precision(name, platform, d):
 @pytest.fixture
 def accelerator_layout(monkeypatch):
     jax.clear_caches()
-    monkeypatch.setattr(passes, "Layout", layouts.AcceleratorLayout)
+    monkeypatch.setattr(passes, "Layout", accelerator.AcceleratorLayout)
+    monkeypatch.setattr(blocks, "_ACCELERATOR_BYTES", 0)  # several blocks, as for gigabytes
     yield
     jax.clear_caches()
 
 
 @pytest.mark.usefixtures("x64", "accelerator_layout")
-@pytest.mark.parametrize(("n", "d"), [(800_011, 3), (101, 12), (120_011, 20), (4_507, 520)])
-def test_the_accelerator_algorithm_gives_the_right_numbers(n, d):
-    rows, mean, cov = sample(n, d), np.zeros(d), np.eye(d) + 0.5
-    weights = 1.0 + np.arange(n) % 2
-    fast = jax.value_and_grad(
-        lambda *params: mvn.log_likelihood(rows, *params, weights=weights), (0, 1)
-    )
-    literal = jax.value_and_grad(
-        lambda *params: reference.log_likelihood(rows, *params, weights), (0, 1)
-    )
-    assert_close(fast(mean, cov), literal(mean, cov), 1e-11)
+@pytest.mark.parametrize(
+    ("n", "d", "condition"),
+    [
+        (150_011, 8, 10),
+        (20_011, 3, 1e6),
+        (101, 12, 10),
+        (20_011, 9, 1e6),
+        pytest.param(4_507, 521, 1e5, marks=pytest.mark.slow),
+    ],
+)
+def test_the_accelerator_algorithm_gives_the_right_numbers(n, d, condition):
+    rows, factor = sample(n, d, condition), 1.1 * scale_tril(d, condition)
+    mean, cov = rows[0], factor @ factor.T
+    for weighting in ({}, {"weights": 1.0 + np.arange(n) % 2}):
+        found, wanted = (
+            jax.jit(jax.value_and_grad(function, (1, 2)))(rows, mean, cov, **weighting)
+            for function in (mvn.log_likelihood, reference.log_likelihood)
+        )
+        assert_close(found, wanted, 1e-11 * condition**0.5)
     assert_close(
         mvn.logpdf(rows, mean, cov),
         jax.scipy.stats.multivariate_normal.logpdf(rows, mean, cov),
-        1e-12,
+        1e-12 * condition**0.5,
     )
     assert_close(jax.jit(mvn.closed_form)(rows).cov, np.cov(rows.T, bias=True), 1e-12)
+
+
+@pytest.mark.usefixtures("x64", "accelerator_layout")
+@pytest.mark.parametrize("d", [3, 9])
+def test_the_accelerator_algorithm_has_second_derivatives_and_batches(d):
+    rows, means = sample(5_003, d), sample(2, d)
+    found, wanted = (
+        jax.jit(jax.vmap(jax.hessian(function, 1), (None, 0, None)))(rows, means, np.eye(d) + 0.5)
+        for function in (mvn.log_likelihood, reference.log_likelihood)
+    )
+    assert_close(found, wanted, 1e-11)
