@@ -8,7 +8,6 @@ With the pull p = S^-1 r and z = L^-1 r, the derivatives are elementwise:
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from mvn_jax._runtime.types import Array, PyTree
 
 Matrices = Float[Array, "*batch d d"]
 Rows = Float[Array, "*batch d"]
+Arguments = tuple[Matrices, Rows]
 Terms = tuple[Float[Array, "*batch"], Float[Array, "*batch"]]
 
 _SWEPT_SIZE = 32  # beyond this, LAPACK factors a matrix sooner than its share of a sweep is done
@@ -29,7 +29,7 @@ _CACHED_VALUES = 2**18
 _UNBLOCKED_VALUES = 2**22
 
 
-def of_factors(scale_tril: Any, rows: Any) -> Any:
+def of_factors(scale_tril: Matrices, rows: Rows) -> Terms:
     """Both terms, for batch axes that broadcast in any way, in NumPy too."""
     if _have_own_rows(scale_tril, rows):
         return _factor_terms(scale_tril, rows)
@@ -37,18 +37,18 @@ def of_factors(scale_tril: Any, rows: Any) -> Any:
     return linalg.log_det_of_root(scale_tril), distance
 
 
-def of_matrices(cov: Any, rows: Any) -> Any:
+def of_matrices(cov: Matrices, rows: Rows) -> Terms:
     """The same from S itself."""
     if cov.ndim > 2 and _have_own_rows(cov, rows):
         return _matrix_terms(cov, rows)
     return _by_cholesky(cov, rows)
 
 
-def _by_cholesky(cov: Any, rows: Any) -> Any:
-    return of_factors(linalg.cholesky(cov if isinstance(cov, Array) else (cov + cov.mT) / 2), rows)
+def _by_cholesky(cov: Matrices, rows: Rows) -> Terms:
+    return of_factors(linalg.cholesky(cov), rows)
 
 
-def _have_own_rows(matrices: Any, rows: Any) -> bool:
+def _have_own_rows(matrices: Matrices, rows: Rows) -> bool:
     return namespace(matrices, rows) is jnp and matrices.shape[:-1] == rows.shape
 
 
@@ -64,7 +64,7 @@ def _factor_terms(scale_tril: Matrices, rows: Rows) -> Terms:
 
 @_factor_terms.defjvp
 @plain_rules
-def _factor_terms_jvp(primals: Any, tangents: Any) -> tuple[Terms, Terms]:
+def _factor_terms_jvp(primals: Arguments, tangents: Arguments) -> tuple[Terms, Terms]:
     def both(scale_tril: Matrices, rows: Rows) -> PyTree:
         z = linalg.whiten(scale_tril, rows)
         pull = triangular.solve_lower(scale_tril, z[..., None], transposed=True)[..., 0]
@@ -87,7 +87,7 @@ def _matrix_terms(cov: Matrices, rows: Rows) -> Terms:
 
 @_matrix_terms.defjvp
 @plain_rules
-def _matrix_terms_jvp(primals: Any, tangents: Any) -> tuple[Terms, Terms]:
+def _matrix_terms_jvp(primals: Arguments, tangents: Arguments) -> tuple[Terms, Terms]:
     (log_det, distance, pull, inverse), (cov_dot, rows_dot) = _in_blocks(_swept, *primals), tangents
     distance_dot = 2 * (pull * rows_dot).sum(axis=-1) - _inner(_outer(pull, pull), cov_dot)
     return (log_det, distance), (_inner(inverse, cov_dot), distance_dot)

@@ -3,9 +3,9 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mvn_jax._kernels import rounding
 from mvn_jax._kernels.linalg import (
@@ -18,6 +18,7 @@ from mvn_jax._kernels.linalg import (
 )
 from mvn_jax._kernels.reduce import Reduction
 from mvn_jax._runtime.threads import BLOCK_VALUES, in_threads
+from mvn_jax._runtime.types import Array
 
 _NARROW = 16
 _FEWEST_SAMPLED = 200
@@ -26,7 +27,7 @@ _MOST_WHITENED = 1e6  # as an amplification; a scatter matrix then still has fou
 
 
 def summarize_array(
-    values: np.ndarray, weights: np.ndarray | None, dtype: Any = np.float64
+    values: np.ndarray, weights: np.ndarray | None, dtype: DTypeLike = np.float64
 ) -> Reduction | None:
     """The summary of rows (n, d), or None if one of positive weight is not finite.
 
@@ -43,62 +44,89 @@ def summarize_array(
         mean, guess = _from_a_sample(values, weights, rows)
         if not np.isfinite(mean).all():
             return None
-        growth = 1.0 if guess is None else _growth(guess)
-        whitener = guess if _limit(np.float64, dtype) < growth < _MOST_WHITENED else None
-        is_enough = dtype == np.float32 and growth < 2 * _limit(np.float32, dtype)
-        precisions: list[Any] = [np.float32] * bool(is_enough) + 2 * [np.float64]
-        for precision in precisions if rows > d else ():
-            mean = mean.astype(precision)
-            frame = None if whitener is None else invert_lower(whitener).T
-            parts = in_threads(functools.partial(_scatter, values, weights, mean, frame), values)
-            offset, cov = (
-                functools.reduce(operator.iadd, sums) / n for sums in zip(*parts, strict=True)
-            )
-            if not np.isfinite(offset).all():
+        if rows > d:
+            mean, root = _by_scatter(values, weights, n, mean, guess, dtype)
+            if not np.isfinite(mean).all():
                 return None
-            scale = np.sqrt(diagonal(cov))
-            cov -= offset[:, None] * offset
-            root = cholesky(cov)
-            is_accurate = rounding.amplification(root, scale) < _limit(precision, dtype)
-            if whitener is not None:
-                offset, root = whitener @ offset, whitener @ root
-            mean = mean + offset
-            if is_accurate:
+            if root is not None:
                 return Reduction(n, mean, root, rows)
-            if precision is np.float64:
-                whitener = root
-                if not _growth(root) < _MOST_WHITENED:
-                    break
+        mean, root = _by_factoring(values, weights, mean)
+    return (
+        Reduction(n, mean, root, rows)
+        if np.isfinite(root).all() and np.isfinite(mean).all()
+        else None
+    )
 
-        # All but singular: QR of [1, x - mean] squares nothing, and its first column recentres.
-        mean = mean.astype(np.float64)
-        stacked = np.concatenate(
-            in_threads(functools.partial(_root, values, weights, mean), values)
+
+def _by_scatter(
+    values: np.ndarray,
+    weights: np.ndarray | None,
+    n: float,
+    mean: np.ndarray,
+    guess: np.ndarray | None,
+    dtype: DTypeLike,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A better mean, and the root unless the rows are all but singular. `guess` is a sample's."""
+    growth = 1.0 if guess is None else _growth(guess)
+    basis = guess if _limit(np.float64, dtype) < growth < _MOST_WHITENED else None
+    precisions: list[DTypeLike] = [np.float64, np.float64]
+    if dtype == np.float32 and growth < 2 * _limit(np.float32, dtype):
+        precisions.insert(0, np.float32)
+    for precision in precisions:
+        mean = mean.astype(precision)
+        frame = None if basis is None else invert_lower(basis).T
+        parts = in_threads(functools.partial(_scatter, values, weights, mean, frame), values)
+        offset, cov = (
+            functools.reduce(operator.iadd, sums) / n for sums in zip(*parts, strict=True)
         )
-        varies, root = stacked.any(axis=0), np.zeros((d + 1, d + 1))
-        root[np.ix_(varies, varies)] = triangular_root(stacked[:, varies])
-        if not np.isfinite(root).all():
-            return None
-        return Reduction(n, mean + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0], rows)
+        if not np.isfinite(offset).all():
+            return offset, None
+        scale = np.sqrt(diagonal(cov))
+        cov -= offset[:, None] * offset
+        root = np.asarray(cholesky(cov))
+        is_accurate = rounding.amplification(root, scale) < _limit(precision, dtype)
+        if basis is not None:
+            offset, root = basis @ offset, basis @ root
+        mean = mean + offset
+        if is_accurate:
+            return mean, root
+        if precision is np.float64:
+            if not _growth(root) < _MOST_WHITENED:
+                break
+            basis = root
+    return mean, None
 
 
-def _limit(precision: Any, dtype: Any) -> float:
+def _by_factoring(
+    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """QR of [1, x - centre] squares nothing, and its first column moves the centre to the mean."""
+    centre, size = centre.astype(np.float64), len(centre) + 1
+    stacked = np.concatenate(in_threads(functools.partial(_root, values, weights, centre), values))
+    varies, root = stacked.any(axis=0), np.zeros((size, size))
+    root[np.ix_(varies, varies)] = triangular_root(stacked[:, varies])
+    return centre + root[1:, 0] / root[0, 0], root[1:, 1:] / root[0, 0]
+
+
+def _limit(precision: DTypeLike, dtype: DTypeLike) -> float:
     """The amplification that a plain scatter in `precision` bears, for a result in `dtype`."""
     spare = rounding.epsilon(dtype) / rounding.epsilon(precision)
     return rounding.one_pass_limit(dtype) * spare**0.5
 
 
-def _growth(root: Any) -> Any:
-    return rounding.amplification(root, row_norms(root))
+def _growth(root: np.ndarray) -> float:
+    return float(rounding.amplification(root, row_norms(root)))
 
 
-def _from_a_sample(values: np.ndarray, weights: np.ndarray | None, rows: int) -> tuple[Any, Any]:
+def _from_a_sample(
+    values: np.ndarray, weights: np.ndarray | None, rows: int
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Its mean, exact in a constant column, and its root, if that may save a pass worth saving."""
     d = values.shape[1]
     stride = max(1, rows // (_FEWEST_SAMPLED + 3 * d))
     is_worth_it = stride >= _LEAST_STRIDE and values.size >= BLOCK_VALUES
     stride = stride if is_worth_it else max(1, rows // _FEWEST_SAMPLED)
-    used: Any = slice(None, None, stride) if weights is None else np.flatnonzero(weights)[::stride]
+    used = slice(None, None, stride) if weights is None else np.flatnonzero(weights)[::stride]
     some = values[used]
     shares = np.ones(len(some)) if weights is None else weights[used]
     deviations = np.subtract(some, some[0], dtype=np.float64)
@@ -106,12 +134,16 @@ def _from_a_sample(values: np.ndarray, weights: np.ndarray | None, rows: int) ->
     if not is_worth_it:
         return some[0] + offset, None
     scaled = (deviations - offset) * shares[:, None] ** 0.5
-    return some[0] + offset, cholesky(times_transpose(scaled.T))
+    return some[0] + offset, np.asarray(cholesky(times_transpose(scaled.T)))
 
 
 def _scatter(
-    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, frame: Any, share: slice
-) -> Any:
+    values: np.ndarray,
+    weights: np.ndarray | None,
+    centre: np.ndarray,
+    frame: Array | None,
+    share: slice,
+) -> tuple[np.ndarray, np.ndarray]:
     """sum w r and sum w r r^T over a share of the rows, each times `frame` if there is one."""
     d = len(centre)
     total, scatter = np.zeros(d), np.zeros((d, d))
@@ -123,7 +155,9 @@ def _scatter(
     return total, scatter
 
 
-def _root(values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice) -> Any:
+def _root(
+    values: np.ndarray, weights: np.ndarray | None, centre: np.ndarray, share: slice
+) -> np.ndarray:
     upper = np.empty((0, len(centre) + 1))
     for roots, residual in _residuals(values, weights, centre, share):
         stacked = np.empty((len(upper) + len(roots), len(centre) + 1), order="F")

@@ -7,7 +7,6 @@ A function of both gives a pair: something to add up, and something to join row 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from mvn_jax._runtime.modes import plain_rules
 from mvn_jax._runtime.types import Array, PyTree
 
 ShardFunction = Callable[[PyTree, PyTree], PyTree]
-BlockFunction = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
+BlockFunction = Callable[[PyTree, PyTree, Array | None], tuple[PyTree, PyTree]]
 
 # Past so many blocks, the rounding of a running sum starts to show.
 _PLAIN_SUM_BLOCKS = {"float32": 64, "float64": 4096}
@@ -33,7 +32,7 @@ _ACCELERATOR_BYTES = 10**9
 
 
 def over_blocks(
-    function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int, used: Any = None
+    function: BlockFunction, per_row: PyTree, shared: PyTree, limit: int, used: Array | None = None
 ) -> tuple[PyTree, PyTree]:
     """Apply `function(block, shared, skip)` to one device's rows, about `limit` at a time.
 
@@ -49,13 +48,18 @@ def over_blocks(
 
 
 def _loop(
-    function: BlockFunction, count: int, size: int, per_row: PyTree, shared: PyTree, used: Any
+    function: BlockFunction,
+    count: int,
+    size: int,
+    per_row: PyTree,
+    shared: PyTree,
+    used: Array | None,
 ) -> tuple[PyTree, PyTree]:
     n = row_count(per_row)
     needed = count if used is None else jnp.clip(-(-used // size), 1, count)
     function = jax.jit(function, inline=True)  # traced for its shapes, the loop finds it cached
 
-    def on_block(index: Any) -> tuple[Any, PyTree, PyTree]:
+    def on_block(index: Array | int) -> tuple[Array, PyTree, PyTree]:
         start, skip, block = _block(per_row, size, index)
         sums, values = function(block, shared, skip)
         if skip is not None:
@@ -79,7 +83,8 @@ def _loop(
     joined = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), values)
     compensated = any(count > _PLAIN_SUM_BLOCKS[part.dtype.name] for part in jax.tree.leaves(sums))
     start = (zeros, zeros if compensated else None, joined)
-    return control.fori_loop(needed, jax.checkpoint(add, prevent_cse=False), start)[::2]
+    total, _, joined = control.fori_loop(needed, jax.checkpoint(add, prevent_cse=False), start)
+    return total, joined
 
 
 def stack_blocks(
@@ -126,14 +131,14 @@ def by_platform(run: Callable[[bool], PyTree], rows: Array) -> PyTree:
 
 def members_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Under `vmap` a CPU takes one member at a time, with its own caches, branches and loops."""
-    batchable: Any = jax.custom_batching.custom_vmap(lambda *arguments: function(*arguments))
+    batchable = jax.custom_batching.custom_vmap(lambda *arguments: function(*arguments))
 
     @batchable.def_vmap
     @plain_rules
-    def rule(size: int, batched: Any, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+    def rule(size: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
         def run(on_cpu: bool) -> PyTree:
             if on_cpu and not control.is_sharded(arguments):
-                return over_members(batchable, batched, arguments, lax.map)
+                return over_members(batchable, batched, arguments, in_turn=True)
             return over_members(function, batched, arguments)
 
         results = by_platform(run, max(jax.tree.leaves(arguments), key=jnp.size))
@@ -142,14 +147,37 @@ def members_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return batchable
 
 
-def over_members(function: Any, batched: PyTree, arguments: PyTree, loop: Any = None) -> PyTree:
-    """For a batching rule: `function` of each member, by `vmap` unless there is a `loop`."""
+def matrices_in_turn(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
+    """For a LAPACK call on one matrix. On a CPU, batches of those can deadlock each other."""
+    batchable = jax.custom_batching.custom_vmap(function)
+
+    def in_turn(matrices: Array, _: None = None) -> PyTree:
+        return lax.map(batchable, matrices)
+
+    @batchable.def_vmap
+    def rule(size: int, batched: PyTree, matrices: Array) -> tuple[PyTree, PyTree]:
+        def run(on_cpu: bool) -> PyTree:
+            if not on_cpu:
+                return jax.vmap(function)(matrices)
+            is_split = jax.typeof(matrices).sharding.spec[0] is not None  # along an Explicit axis
+            return map_shards(in_turn, matrices, None) if is_split else in_turn(matrices)
+
+        results = by_platform(run, matrices)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return batchable
+
+
+def over_members(
+    function: Callable[..., PyTree], batched: PyTree, arguments: PyTree, in_turn: bool = False
+) -> PyTree:
+    """For a batching rule: `function` of each member, by `vmap` unless `in_turn`."""
     mapped = jax.tree.map(lambda leaf, flag: leaf if flag else None, arguments, tuple(batched))
 
     def of_member(member: PyTree) -> PyTree:
         return function(*joined(member, arguments))
 
-    return loop(of_member, mapped) if loop else jax.vmap(of_member)(mapped)
+    return lax.map(of_member, mapped) if in_turn else jax.vmap(of_member)(mapped)
 
 
 def over_shards(function: ShardFunction, per_row: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
@@ -202,7 +230,7 @@ def on_every_device(array: Array) -> Array:
     return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
 
 
-def exceeds(size: Any, limit: int) -> bool:
+def exceeds(size: int, limit: int) -> bool:
     """A symbolic size counts as small, which leads to the plainest program."""
     return not jax.export.is_symbolic_dim(size) and size > limit
 
@@ -218,7 +246,8 @@ def _split(n: int, limit: int) -> tuple[int, int]:
     count = max(1, -(-n // limit))
     size = -(-n // count)
     if count > 1:  # whole vector registers, and on a GPU whole lanes that XLA does not pad
-        multiple = max(math.gcd(limit, 256), 1 << (size >> 8).bit_length())
+        about_a_256th = 2 ** (size // 256).bit_length()  # of a block, as a power of two
+        multiple = max(math.gcd(limit, 256), about_a_256th)
         size = -(-size // multiple) * multiple
         count = -(-n // size)
     return count, size
@@ -238,7 +267,7 @@ def _add_rows(start: Array, whole: Array, part: Array) -> Array:
     )
 
 
-def _index_type(n: int) -> Any:
+def _index_type(n: int) -> type[np.unsignedinteger]:
     """Unsigned, which takes twice the rows and spares a check for negative places."""
     if n < 2**32 - 2**28:  # the last block may start past the end
         return np.uint32

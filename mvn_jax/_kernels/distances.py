@@ -8,7 +8,8 @@ so a sum over rows depends on them only through sum z and sum z z^T.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,15 @@ from jax.custom_derivatives import SymbolicZero
 from mvn_jax._kernels import passes, rounding
 from mvn_jax._kernels.blocks import exceeds, over_shards
 from mvn_jax._kernels.gradients import joined, nonzero
-from mvn_jax._kernels.layouts import Layout
+from mvn_jax._kernels.layouts import Layout, Moments
 from mvn_jax._kernels.linalg import row_norms
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, plain_rules
 from mvn_jax._runtime.types import Array, PyTree
+
+Arguments = tuple[Residuals, Array]  # and L
+Result = TypeVar("Result")
 
 # A gradient in each row is quicker if z is stored, which is done for up to so many values.
 _STORED_VALUES = 2**23
@@ -37,7 +41,7 @@ def distances(residuals: Residuals, scale_tril: Array) -> Array:
 
 @functools.partial(distances.defjvp, symbolic_zeros=True)
 @plain_rules
-def _distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _distances_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
     (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
     rows_dot, mean_dot = _own_and_shared(moved)
 
@@ -79,7 +83,7 @@ def total_distance(residuals: Residuals, scale_tril: Array) -> Array:
 
 @functools.partial(total_distance.defjvp, symbolic_zeros=True)
 @plain_rules
-def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _total_distance_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
     (residuals, scale_tril), (moved, scale_dot) = primals, nonzero(tangents)
     (rows_dot, mean_dot), weights = _own_and_shared(moved), residuals.weights
     norms = None
@@ -97,7 +101,7 @@ def _total_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         return _weighted_sum(norms, weights), change
     whitener = passes.whitener_for(residuals.rows, scale_tril)
 
-    def whitened_afterwards() -> Any:
+    def whitened_afterwards() -> Moments:
         total, scatter = passes.moments(residuals, None)
         return total @ whitener, whitener.T @ scatter @ whitener
 
@@ -116,7 +120,7 @@ def _weighted_sum(values: Array, weights: Array | None) -> Array:
     return (values if weights is None else weights * values).sum()
 
 
-def _own_and_shared(moved: Residuals) -> tuple[Any, Any]:
+def _own_and_shared(moved: Residuals) -> tuple[Array | None, Array | None]:
     """The change in the residuals that is each row's own, and that in a mean which they share."""
     if moved.mean is None or moved.mean.ndim == 1:
         return moved.rows, moved.mean
@@ -124,8 +128,12 @@ def _own_and_shared(moved: Residuals) -> tuple[Any, Any]:
 
 
 def _raw_if_safe(
-    raw: Any, whitened: Any, residuals: Residuals, scale_tril: Array, whitener: Array
-) -> Any:
+    raw: Callable[[], Result],
+    whitened: Callable[[], Result],
+    residuals: Residuals,
+    scale_tril: Array,
+    whitener: Array,
+) -> Result:
     """Not to whiten the rows halves the work of a pass, but squares the condition number."""
     if not passes.is_long(residuals.rows):
         return whitened()
@@ -137,7 +145,7 @@ def _raw_if_safe(
 
 
 def whitened_change(
-    total: Array, scatter: Array, whitener: Array, mean_dot: Any, scale_dot: Any
+    total: Array, scatter: Array, whitener: Array, mean_dot: Array | None, scale_dot: Array | None
 ) -> Array:
     """total . u + <scatter, E>. With a mean per row, `total` has one row for each."""
     change = jnp.zeros((), whitener.dtype)
@@ -148,5 +156,5 @@ def whitened_change(
     return change
 
 
-def is_zero(tangent: Any) -> bool:
+def is_zero(tangent: object) -> bool:
     return tangent is None or isinstance(tangent, SymbolicZero)

@@ -12,7 +12,7 @@ ones that do not.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +54,9 @@ class Listed(Form):
     widths: tuple[int, ...] = static()
 
     @classmethod
-    def of(cls, cov: Matrix, inverse: Matrix, log_det: Scalar, spread: Vector, widths: Any) -> Any:
+    def of(
+        cls, cov: Matrix, inverse: Matrix, log_det: Scalar, spread: Vector, widths: tuple[int, ...]
+    ) -> Self:
         """If the widths are negative, a row lists its observed columns where those are fewer."""
         xp, most = namespace(cov), abs(widths[-1])
         matrices = xp.stack([inverse, cov] if widths[-1] < 0 else [inverse])
@@ -103,7 +105,9 @@ class Listed(Form):
         filled, variances = self.eliminate(finish, residuals, None, mask)[0]
         return filled.T * self.spread, variances.T * self.spread**2
 
-    def eliminate(self, finish: Callable[..., PyTree], table: Table, shift: Any, mask: Mask) -> Any:
+    def eliminate(
+        self, finish: Callable[..., PyTree], table: Table, shift: Vector | None, mask: Mask
+    ) -> tuple[PyTree, Array, Array]:
         """`finish(system)` for the rows table - shift, which of them list gaps, and K table.
 
         What a gap holds does not matter to the result, so the shift may fall on it too.
@@ -165,9 +169,9 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
     by_side = [weights * of_gaps, weights * ~of_gaps][:sides]
     scatters = jnp.stack([weighted_scatter(v, part) for part in by_side])
     lower = inverses.reshape(sides, d + form.widths[-1], -1)[:, :d, :d]
-    in_matrices = np.array([1, -1], np.int8)[:sides, None, None] * scatters + lower * (
-        2 - jnp.eye(d, dtype=v.dtype)
-    )
+    signs = np.array([1, -1], np.int8)[:sides, None, None]
+    twice_off_diagonal = 2 - jnp.eye(d, dtype=v.dtype)  # the lower triangle stands for both
+    in_matrices = signs * scatters + lower * twice_off_diagonal
     in_shift = form.matrices[0] @ (v @ by_side[0]) + sum(v @ part for part in by_side[1:])
     in_block = dataclasses.replace(
         block, table=None, shift=-2 * in_shift / form.spread, weights=None, mask=None

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,7 @@ def with_gradient(evaluate: Callable[..., tuple[Array, PyTree]]) -> Callable[...
         tangents = nonzero(*tangents)
         value, gradient = evaluate(jax.tree.map(lambda _: True, tangents), *primals[0])
 
-        def product(slope: Any, tangent: Any) -> Any:
+        def product(slope: Array | None, tangent: Array | None) -> Array | None:
             return None if slope is None or tangent is None else (slope * tangent).sum()
 
         products = jax.tree.map(product, gradient, tangents, is_leaf=_is_none)
@@ -39,13 +38,17 @@ def with_gradient(evaluate: Callable[..., tuple[Array, PyTree]]) -> Callable[...
     return lambda *arguments: function(arguments)
 
 
-def value_and_gradient(function: Callable[..., Array], moving: PyTree, *arguments: PyTree) -> Any:
+def value_and_gradient(
+    function: Callable[..., Array], moving: PyTree, *arguments: PyTree
+) -> tuple[Array, PyTree]:
     """By autodiff, in the leaves that are not None in `moving`."""
     moved = _where_moving(arguments, moving)
     return jax.value_and_grad(lambda moved: function(*joined(moved, arguments)))(moved)
 
 
-def unopened(function: Callable[..., PyTree], differentiable: Any = None) -> Callable[..., PyTree]:
+def unopened(
+    function: Callable[..., PyTree], differentiable: Callable[..., PyTree] | None = None
+) -> Callable[..., PyTree]:
     """The same function, which autodiff does not look into unless it has to.
 
     It would take what is constant out of a loop, down to a block of zeros to be read each time.
@@ -81,5 +84,5 @@ def _where_moving(arguments: PyTree, moving: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, moves: None if moves is None else leaf, arguments, moving)
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None

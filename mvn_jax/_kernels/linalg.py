@@ -13,7 +13,7 @@ from mvn_jax._kernels import triangular
 from mvn_jax._runtime.modes import namespace, plain_rules
 from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.threads import serial_unless_large
-from mvn_jax._runtime.types import Array
+from mvn_jax._runtime.types import Array, Scalar
 
 NARROW = 8  # up to this many columns, a plain matrix product leaves the hardware idle
 
@@ -41,7 +41,9 @@ def exp_on_diagonal(raw: Float[jax.Array, "*batch d d"]) -> Float[jax.Array, "*b
 
 @exp_on_diagonal.defjvp
 @plain_rules
-def _exp_on_diagonal_jvp(primals: Any, tangents: Any) -> Any:
+def _exp_on_diagonal_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[Array, Array]:
     """Elementwise, so that it fuses: in reverse, the slice of a diagonal is a slow padding."""
     (raw,), (change,) = primals, tangents
     slope = jnp.where(jnp.eye(raw.shape[-1], dtype=bool), jnp.exp(diagonal(raw))[..., None], 1)
@@ -175,7 +177,7 @@ def eigh(matrix: Float[Array, "d d"]) -> tuple[Array, Array]:
         return namespace(matrix).linalg.eigh(matrix)
 
 
-def tridiagonal_ends(diagonal: Array, beside: Array, count: Any) -> tuple[Array, Array]:
+def tridiagonal_ends(diagonal: Array, beside: Array, count: Scalar) -> tuple[Array, Array]:
     """The lowest and the highest eigenpair of the first `count` rows of a tridiagonal matrix."""
     if isinstance(diagonal, np.ndarray):
         vectors = np.zeros((len(diagonal), 2), diagonal.dtype)

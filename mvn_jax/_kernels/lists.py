@@ -65,7 +65,7 @@ def choose(mask: Bool[Array, "n d"], sides: int, width: int) -> Choice:
     starts, words = np.arange(0, d, _WORD, dtype=np.int32)[:, None], _as_bits(mask)
     longest = control.batch_max(length.max(initial=0))
 
-    def add(position: Any, state: Any) -> Any:
+    def add(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         words, lists = state
         lowest = starts + lax.population_count(~words & (words - 1))
         column = jnp.where(words > 0, lowest, d + position).min(axis=0)
@@ -141,7 +141,10 @@ class Solved(NamedTuple):
 
 
 def solve(
-    matrix: Packed, right: Float[Array, "width n"], longest: Any = None, forward_only: bool = False
+    matrix: Packed,
+    right: Float[Array, "width n"],
+    longest: Scalar | None = None,
+    forward_only: bool = False,
 ) -> Solved:
     """Past its first `longest` rows A is the identity, and the elimination stops there.
 
@@ -154,14 +157,14 @@ def solve(
     return unopened(_sweep, lambda matrix, right, _: _sweep(matrix, right))(matrix, right, longest)
 
 
-def terms(matrix: Packed, right: Float[Array, "width n"], longest: Any) -> tuple[Array, Array]:
+def terms(matrix: Packed, right: Float[Array, "width n"], longest: Scalar) -> tuple[Array, Array]:
     """log det A and b^T A^-1 b, with derivatives that do not go through the elimination."""
     function = _terms if namespace(matrix, right) is np else _differentiable_terms
     return function(matrix, right, longest)
 
 
 @plain_rules
-def _terms(matrix: Packed, right: Array, longest: Any) -> tuple[Array, Array]:
+def _terms(matrix: Packed, right: Array, longest: Scalar) -> tuple[Array, Array]:
     return solve(matrix, right, longest)[:2]
 
 
@@ -170,7 +173,9 @@ _differentiable_terms = jax.custom_jvp(_terms)
 
 @_differentiable_terms.defjvp
 @plain_rules
-def _terms_jvp(primals: Any, tangents: Any) -> Any:
+def _terms_jvp(
+    primals: tuple[Packed, Array, Scalar], tangents: tuple[Packed, Array, Scalar]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (log_det, distance, solution, inverse), (matrix_dot, right_dot, _) = solve(*primals), tangents
     counts = 1 + np.not_equal(*np.tril_indices(len(solution))).astype(inverse.dtype)
     matrix_dot, products = counts[:, None] * matrix_dot, outer(solution, solution)
@@ -178,7 +183,7 @@ def _terms_jvp(primals: Any, tangents: Any) -> Any:
     return (log_det, distance), ((inverse * matrix_dot).sum(axis=0), distance_dot)
 
 
-def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
+def _sweep(matrix: Packed, right: Array, longest: Scalar | None = None) -> Solved:
     """The sweep operator turns [[A, b], [b^T, 0]] into [[-A^-1, A^-1 b], [., -b^T A^-1 b]]."""
     xp, size = namespace(matrix, right), len(right) + 1
     steps = len(right) if longest is None else longest
@@ -186,7 +191,7 @@ def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
     # XLA's float64 logarithm takes as long as the sweep, and that type has room for a product.
     multiplies = matrix.dtype == np.float64
 
-    def pivot_on(index: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def pivot_on(index: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, so_far = state
         column = take(table, _row(_places(size), index))
         pivot = _row(column, index)
@@ -202,7 +207,9 @@ def _sweep(matrix: Packed, right: Array, longest: Any = None) -> Solved:
     if xp is jnp:
         table, so_far = control.fori_loop(steps, pivot_on, state)
     else:
-        table, so_far = functools.reduce(lambda s, index: pivot_on(index, s), range(steps), state)
+        for index in range(steps):
+            state = pivot_on(index, state)
+        table, so_far = state
     log_det = 2 * xp.log(so_far) if multiplies else so_far
     return Solved(log_det, -table[-1], table[-size:-1], -table[:-size])
 
@@ -217,9 +224,12 @@ _differentiable_outer = jax.custom_jvp(outer)
 
 
 @_differentiable_outer.defjvp
-def _outer_jvp(primals: Any, tangents: Any) -> tuple[Packed, Packed]:
+def _outer_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Packed, Packed]:
     """The product is symmetric. Swapped, it shares no gather, which XLA would have to store."""
-    return _differentiable_outer(*primals), jax.jvp(outer, primals[::-1], tangents[::-1])[1]
+    _, change = jax.jvp(lambda column, multiple: outer(multiple, column), primals, tangents)
+    return _differentiable_outer(*primals), change
 
 
 def _factorize(matrix: Packed, right: Array) -> Solved:
@@ -231,7 +241,7 @@ def _factorize(matrix: Packed, right: Array) -> Solved:
     return Solved(linalg.log_det_of_root(root), (solution * right).sum(axis=0), solution, packed)
 
 
-def _row(table: Array, index: Any) -> Array:
+def _row(table: Array, index: Array | int) -> Array:
     if isinstance(index, int):
         return table[index]
     return lax.dynamic_index_in_dim(table, index, keepdims=False, **_FORWARD)

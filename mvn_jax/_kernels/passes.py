@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -49,7 +48,7 @@ def moments_by_weights(rows: Array, centre: Array, weights: Array) -> Moments:
     """sum w r and sum w r r^T for each row of `weights`, from products that they all share."""
     d = len(centre)
 
-    def on_block(block: PyTree, centre: Array, skip: Any) -> PyTree:
+    def on_block(block: PyTree, centre: Array, skip: Array | None) -> PyTree:
         residuals = Residuals(block[0], centre).without(skip).formed()
         with_ones = lists.rows_last(jnp.pad(residuals, ((0, 0), (0, 1)), constant_values=1))
         return lists.outer(with_ones, with_ones) @ block[1], None
@@ -61,15 +60,16 @@ def moments_by_weights(rows: Array, centre: Array, weights: Array) -> Moments:
 
         return by_platform(run, shard[0])
 
-    both = jnp.moveaxis(lists.unpacked(over_shards(on_shard, (rows, weights.T), centre)[0]), -1, 0)
+    packed, _ = over_shards(on_shard, (rows, weights.T), centre)
+    both = jnp.moveaxis(lists.unpacked(packed), -1, 0)
     return both[:, d, :d], both[:, :d, :d]
 
 
 def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Array:
     """|z|^2 for each row, or their weighted sum."""
 
-    def kernel(layout: Layout, shard: Residuals, matrices: Any) -> PyTree:
-        def by_substitution(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
+    def kernel(layout: Layout, shard: Residuals, matrices: tuple[Array, Array]) -> PyTree:
+        def by_substitution(block: Residuals, shared: PyTree, skip: Array | None) -> PyTree:
             rows, scale_tril = joined(block, shared[0]), shared[1][0]
             columns = [rows.columns(slice(j, j + 1)).formed().ravel() for j in range(layout.d)]
             norms = unrolled_norms(columns, scale_tril)
@@ -78,7 +78,7 @@ def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Arra
             weights = rows.kept_weights(skip)
             return stored(norms if weights is None else weights * norms).sum(), None
 
-        def by_product(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
+        def by_product(block: Residuals, shared: PyTree, skip: Array | None) -> PyTree:
             rows, whitener = joined(block, shared[0]), shared[1][1]
             if not summed:
                 return None, sum((z * z).sum(axis=1) for z in layout.whiten(rows, whitener))
@@ -89,20 +89,22 @@ def squared_norms(residuals: Residuals, scale_tril: Array, summed: bool) -> Arra
         per_row, common = shard.split()
         on_block = by_substitution if layout.d <= layout.unrolled_width else by_product
         # Without blocks it is one read, which stores nothing but a number for each row.
-        if on_block is by_substitution and not (
-            summed and exceeds(shard.rows.shape[0], _STORED_ROWS)
-        ):
+        stores_too_many = summed and exceeds(shard.rows.shape[0], _STORED_ROWS)
+        if on_block is by_substitution and not stores_too_many:
             return on_block(per_row, (common, matrices), None)
         return over_blocks(on_block, per_row, (common, matrices), layout.block_rows)
 
     matrices = scale_tril, whitener_for(residuals.rows, scale_tril)
-    return _on_each_shard(kernel, residuals, matrices)[not summed]
+    total, each = _on_each_shard(kernel, residuals, matrices)
+    return total if summed else each
 
 
 def quadratic(residuals: Residuals, whitener: Array | None, matrix: Array, vector: Array) -> Array:
     """z . (z matrix + vector) for each row."""
 
-    def kernel(layout: Layout, shard: Residuals, shared: Any) -> PyTree:
+    def kernel(
+        layout: Layout, shard: Residuals, shared: tuple[Array | None, Array, Array]
+    ) -> PyTree:
         return None, layout.quadratic(shard, *shared)
 
     return _on_each_shard(kernel, residuals, (whitener, matrix, vector))[1]
@@ -112,7 +114,7 @@ def pulls(residuals: Residuals, whitener: Array) -> tuple[Array, Array]:
     """|z|^2 and w S^-1 r for each row."""
 
     def kernel(layout: Layout, shard: Residuals, whitener: Array) -> PyTree:
-        def on_block(block: Residuals, shared: PyTree, _: Any) -> PyTree:
+        def on_block(block: Residuals, shared: PyTree, _: Array | None) -> PyTree:
             z = jnp.concatenate(layout.whiten(joined(block, shared[0]), shared[1]), axis=1)
             weighted = z if block.weights is None else block.weights[:, None] * z
             return None, ((z * z).sum(axis=1), layout.unwhiten(weighted, shared[1]))

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Float
 
 from mvn_jax._kernels import rounding, triangular
-from mvn_jax._kernels.blocks import members_in_turn
+from mvn_jax._kernels.blocks import matrices_in_turn
 from mvn_jax._kernels.linalg import row_norms, times_transpose
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
@@ -55,7 +55,7 @@ def _singular_change(root: Root, cov_change: Matrix, is_singular: Array) -> Root
     return spread[:, None] * (moved @ right) * _one_without_derivative(root, is_singular)
 
 
-_svd = members_in_turn(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+_svd = matrices_in_turn(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
 
 
 @jax.custom_jvp

@@ -8,14 +8,13 @@ are vectorized over the batch, and larger ones are taken one at a time.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._kernels.blocks import exceeds, members_in_turn
+from mvn_jax._kernels.blocks import exceeds, matrices_in_turn
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
 from mvn_jax._runtime.programs import bounded_jit
@@ -30,7 +29,7 @@ def _batched_on_cpu(
     native: Callable[..., Array], small: Callable[..., Array]
 ) -> Callable[..., Array]:
     """`native` takes single matrices or batches; `small` takes batches along the last axis."""
-    function: Any = jax.custom_batching.custom_vmap(native)
+    function = jax.custom_batching.custom_vmap(native)
 
     @plain_rules
     def on_cpu(*batches: Array) -> Array:
@@ -157,7 +156,7 @@ def invert_by_halves(lower: Array) -> Array:
 
 @invert_by_halves.defjvp
 @plain_rules
-def _invert_by_halves_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _invert_by_halves_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = invert_by_halves(*primals)
     return inverse, -_product(_product(inverse, jnp.tril(*tangents)), inverse)
 
@@ -174,7 +173,7 @@ def _cholesky(symmetric: Array) -> Array:
 
 @_cholesky.defjvp
 @plain_rules
-def _cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     lower = _cholesky(*primals)
     return lower, cholesky_change(lower, *tangents)
 
@@ -192,7 +191,7 @@ def cholesky_change(lower: Array, change: Array) -> Array:
     return _product(lower, whitened * jnp.where(is_constant[:, None], 1, half) * ~is_constant)
 
 
-@members_in_turn
+@matrices_in_turn
 def householder(table: Array) -> Array:
     """A QR factorization as LAPACK packs it: R, and below that the axes of the reflections."""
     return jnp.linalg.qr(table, mode="raw")[0].mT
@@ -227,7 +226,7 @@ def _root_of_rows(rows: Array) -> Array:
 
 @_root_of_rows.defjvp
 @plain_rules
-def _root_of_rows_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _root_of_rows_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # JAX's own rule for QR leaves its products at default precision.
     lower, half = _root_of_rows(*primals), _product(primals[0].T, tangents[0])
     return lower, cholesky_change(lower, half + half.T)

@@ -11,9 +11,11 @@ import numpy as np
 from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
 from mvn_jax._runtime.placement import host_float64, to_host
 from mvn_jax._runtime.threads import run_with_serial_blas
-from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.types import Array, PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Shapes = tuple[tuple[tuple[int, ...], Hashable], ...]  # with the dtype of each argument
+Static = tuple[tuple[str, Hashable], ...]
 
 # A program keeps up to 600 memory maps, and Linux ends a process at 65,530.
 _MOST_PROGRAMS = 48
@@ -34,7 +36,7 @@ def program(function: Function, to_numpy: bool = True) -> Function:
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
         eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
-        shapes: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
+        shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
         refuse_forked_child()
         jitted = _jitted(function, structure, shapes, tuple(static.items()), eager)
         return run_with_serial_blas(jitted, leaves) if eager and to_numpy else jitted(*leaves)
@@ -124,20 +126,31 @@ def refuse_forked_child() -> None:
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _jitted(
-    function: Callable[..., Any], structure: Any, shapes: Any, static: Any, eager: bool
+    function: Callable[..., Any],
+    structure: jax.tree_util.PyTreeDef,
+    shapes: Shapes,
+    static: Static,
+    eager: bool,
 ) -> Callable[..., Any]:
     """One `jit` for each signature, so that dropping it frees its one program."""
 
-    def flat(*leaves: Any) -> PyTree:
+    def flat(*leaves: Array) -> PyTree:
         return function(*structure.unflatten(leaves), **dict(static))
 
     flat.__name__ = function.__name__
-    options: dict[str, Any] = {}
-    masks = [shape for shape, dtype in shapes if dtype == np.bool_ and len(shape) == 2]
-    if eager and sum(n * d * d for n, d in masks) <= _MANY_GAPS and jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    made = [value.shape for _, value in static if isinstance(value, jax.ShapeDtypeStruct)]
-    matrices = [shape for shape, _ in shapes if len(shape) > 1] + made  # given, or to be made
-    if eager and sum(int(np.prod(shape)) for shape in matrices) <= _SMALL:
-        options["xla_backend_optimization_level"] = 0
+    options = _quick_compilation(shapes, static) if eager else None
     return jax.jit(plain_rules(flat), compiler_options=options or None)
+
+
+def _quick_compilation(shapes: Shapes, static: Static) -> dict[str, int]:
+    """XLA's options for a program that would take longer to optimize than to run."""
+    options: dict[str, int] = {}
+    masks = [shape for shape, dtype in shapes if dtype == np.bool_ and len(shape) == 2]
+    has_few_gaps = sum(n * d * d for n, d in masks) <= _MANY_GAPS
+    if has_few_gaps and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    given = [shape for shape, _ in shapes if len(shape) > 1]
+    to_be_made = [value.shape for _, value in static if isinstance(value, jax.ShapeDtypeStruct)]
+    if sum(int(np.prod(shape)) for shape in given + to_be_made) <= _SMALL:
+        options["xla_backend_optimization_level"] = 0
+    return options
