@@ -14,7 +14,7 @@ from mvn_jax._runtime.modes import is_single, namespace, plain_rules, remembered
 from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._runtime.values import Value
 from mvn_jax._solve.loop import History
-from mvn_jax._status import Status, Verdict
+from mvn_jax._status import Status
 from mvn_jax.covariance import Structure
 
 Formed = TypeVar("Formed")
@@ -248,7 +248,7 @@ class Report(Value):
     `unused_parameters`, which move no observed cell, and of the `zero_variances`.
     """
 
-    verdict: Verdict | Array
+    verdict: Any
     gradient_norm: Scalar
     tolerance: Scalar
     hessian_min: Scalar

@@ -58,7 +58,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
             result = self._fitted(X)
         except BaseException:  # validation has noted the new names already
             for name in ("result_", "n_iter_", "location_", "n_features_in_", "feature_names_in_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
             raise
         self.result_, self.n_iter_, self.location_ = result, result.steps, result.mean
         return self
@@ -89,7 +89,7 @@ class GaussianMLE(DensityMixin, BaseEstimator):
 
     @property
     def covariance_(self) -> np.ndarray:
-        return self.result_.cov
+        return np.asarray(self.result_.cov)
 
     @property
     def precision_(self) -> np.ndarray | None:

@@ -35,13 +35,13 @@ def are_safe(*values: object) -> bool:
 
 def common_float(values: list[Scalar]) -> np.dtype:
     """The dtype that JAX would compute in, but at least float32."""
-    kinds: list[DTypeLike] = [getattr(value, "dtype", type(value)) for value in values]
+    kinds: list[type | np.dtype] = [getattr(value, "dtype", type(value)) for value in values]
     weak = [getattr(value, "weak_type", type(value) in (int, float)) for value in values]
     return _common_float(tuple(zip(kinds, weak, strict=True)), jax.enable_x64.value)
 
 
 @functools.cache
-def _common_float(kinds: tuple[tuple[DTypeLike, bool], ...], x64: bool) -> np.dtype:
+def _common_float(kinds: tuple[tuple[type | np.dtype, bool], ...], x64: bool) -> np.dtype:
     if any(np.dtype(kind).kind == "c" for kind, _ in kinds):
         raise ValueError("the data, mean and matrix must be real, not complex")
     strong = [jax.dtypes.canonicalize_dtype(kind) for kind, weak in kinds if not weak]

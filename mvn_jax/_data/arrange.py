@@ -111,7 +111,7 @@ def _padded_length(n: int, d: int) -> int:
 
 def _centre_in_place(
     values: np.ndarray, weights: np.ndarray, missing: np.ndarray | None, dtype: DTypeLike
-) -> np.ndarray:
+) -> Vector:
     """Subtract the mean of each column, as `dtype` holds it, and put zeros in the gaps."""
     if missing is None:
         anchor = (cross(weights[:, None], values)[0] / weights.sum()).astype(dtype)

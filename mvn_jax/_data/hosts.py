@@ -102,6 +102,7 @@ def _own_share(reader: Reader) -> _Share:
         raise ValueError("a mean or a covariance for each row needs all rows in one process")
     if not reader.tally.used_rows:
         return _Share(reader.tally, columns, "", 0, {})
+    arrays: Arrays
     if reader.kept:
         rows = reader.kept[0] = shorten(reader.all_rows())
         arrays, numbers, length = {"epsilon": rows.epsilon}, rows.values, len(rows.values)

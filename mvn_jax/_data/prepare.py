@@ -157,7 +157,7 @@ def _reduced_on_devices(source: Source, needs: Needs, sample_values: int) -> Dat
             )
     if placement.is_in_host_memory(rows.values):
         return None
-    return _kept_on_devices(source, rows, needs, home, placement.precisions(rows.values))
+    return _kept_on_devices(source, rows, needs, home, placement.precisions(source.data))
 
 
 def _kept_on_devices(

@@ -20,6 +20,7 @@ from mvn_jax._data import arrange, builders
 from mvn_jax._data.chunks import Chunk, concatenate
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.devices import DeviceRows
+from mvn_jax._data.likelihood import Rows
 from mvn_jax._data.needs import Needs
 from mvn_jax._data.patterns import distinct_patterns
 from mvn_jax._data.reader import NO_ROWS
@@ -35,7 +36,7 @@ from mvn_jax._summary import Summary
 
 class Reweighted(NamedTuple):
     rows: Chunk  # all of them, as they were given
-    weights: jax.Array
+    weights: Array
     needs: Needs
     order: np.ndarray  # of the rows that are not empty
     widths: tuple[int, ...] | None  # None if those are complete
@@ -81,6 +82,7 @@ class Reweighted(NamedTuple):
             fine=None if rest is None else -rest,
         )
         dataset = builders.of_device_rows(rows, needs, dtype, self.rows.epsilon, self.rows.columns)
+        assert isinstance(dataset.data, Rows)
         origins = self.order.astype(np.int32) if needs.own_rows(d) else None
         return dataclasses.replace(
             dataset,
@@ -94,6 +96,7 @@ class Reweighted(NamedTuple):
         """The summary of the rows less an origin, and that origin."""
         coarse, rest = _split(self.rows.values[self.order], self.weights.dtype)
         weights = self._used_weights()
+        origin: Vector
         if rest is None:
             reduction, origin = summarize_rows(coarse, weights), np.zeros_like(coarse[0])
         else:
@@ -102,7 +105,7 @@ class Reweighted(NamedTuple):
         epsilon, columns = self.rows.epsilon, self.rows.columns
         return Summary(n, mean, root, count, self._empty_rows(), epsilon, columns), origin
 
-    def _used_weights(self) -> jax.Array:
+    def _used_weights(self) -> Array:
         is_as_given = np.array_equal(self.order, np.arange(len(self.weights)))
         return self.weights if is_as_given else self.weights[self.order]
 
