@@ -1,42 +1,46 @@
-"""`fit`: pose the problem, search for the maximum, and raise if there is none."""
+"""`fit`, in the steps of `reference.py`, for any model and any data.
 
-import functools
-from typing import Any
+1. Standardize. The rows are centred and, where that loses nothing, reduced to their summary.
+2. Parameters. The model gives a start, and around any point it gives coordinates without units.
+3. Climb, with an optax optimizer, until the gradient vanishes.
+4. Hessian. Where it shows a saddle, step off it and climb on.
+5. Compare. There is mostly no closed form to compare with, but there may be other starts.
+"""
 
-import numpy as np
+from collections.abc import Sequence
+
 import optax
 
 from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels.blocks import members_in_turn
 from mvn_jax._results import Fit
 from mvn_jax._runtime import control
-from mvn_jax._runtime.modes import cast, constant, is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import cast, constant, namespace, plain_rules
 from mvn_jax._runtime.programs import python_or_program
-from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import outcome, rank
 from mvn_jax._solve.implicit import at_maximum
 from mvn_jax._solve.loop import Limits
 from mvn_jax._solve.options import Options
 from mvn_jax._solve.problem import Given, checked_objective, obstacle, pose
-from mvn_jax._solve.search import Method, Solution, solve
-from mvn_jax.models._base import Bound
+from mvn_jax._solve.search import Method, Solution
+from mvn_jax._solve.starts import highest, solve_from_each
+from mvn_jax._status import Status
+from mvn_jax.models._base import Bound, Init
 from mvn_jax.models._custom import Model
-
-_SAME_VALUE = 1e-11  # per row, within which two starts have found maxima of the same height
-_FEW_STARTS = 8
 
 
 @plain_rules
 def fit(
-    data: Any,
+    data: object,
     model: Model | None = None,
     *,
     optimizer: optax.GradientTransformation | None = None,
-    init: Any = None,
+    init: PyTree = None,
     shrinkage: Scalar | str = 0.0,
     reml: bool = False,
-    weights: Any = None,
-    mask: Any = None,
+    weights: object = None,
+    mask: object = None,
     tol: float | None = None,
     max_steps: int | None = None,
     starts: int | None = None,
@@ -78,109 +82,69 @@ def fit(
     """
     options = Options.checked(optimizer, tol, max_steps, starts, history, has_init=init is not None)
     objective = checked_objective(shrinkage, reml)
-    problem = pose(Given(data, weights, mask), model, init, options.tracers(), objective=objective)
-    with problem.scope():
-        found = estimate(
-            problem.model,
-            problem.data,
-            problem.point,
-            options.limits(problem.dtype),
-            options.tracers(),
-            method=options.method,
-            starts=options.starts,
-        )
-        finer = None if problem.is_traced or found.is_accurate else problem.dataset.finer
-        result, error = outcome.assemble(problem, found, options)
-    if finer is not None:  # rows on an accelerator, for which float32 was not enough
-        settings: Any = {"tol": tol, "max_steps": max_steps, "starts": starts, "history": history}
-        settings |= {"shrinkage": shrinkage, "reml": reml}
-        return fit(finer(), model, optimizer=optimizer, init=init, throw=throw, **settings)
-    if throw and error is not None:
-        raise error
-    return result
+    given = Given(data, weights, mask)
+    while True:
+        # 1. Standardize.
+        problem = pose(given, model, init, options.arrays(), objective=objective)
+        with problem.scope():
+            arguments = problem.model, problem.data, problem.point, options.limits(problem.dtype)
+            found = _maximize(
+                *arguments, options.arrays(), method=options.method, starts=options.starts
+            )
+            if not outcome.needs_more_digits(problem, found):
+                return outcome.assemble(problem, found, options, throw)
+        given = Given(problem.dataset.finest(), None, None)
 
 
 @python_or_program
-def estimate(
-    model: Bound,
-    data: Data,
-    init: PyTree,
+def _maximize(
+    live_model: Bound,
+    live_data: Data,
+    init: Init | None,
     limits: Limits,
-    tracers: PyTree,
+    option_arrays: Sequence[Array],
     *,
     method: Method,
     starts: int | None,
 ) -> outcome.Found:
     """The best maximum that the starts lead to, as a differentiable function of model and data.
 
-    Python runs this, unless any argument is traced, as the `tracers` in an optimizer are.
+    Python runs this unless an argument is traced, which is why it takes the `option_arrays`.
     """
-    live, (model, data, init, limits) = (model, data), constant((model, data, init, limits))
-    xp, blocked = namespace(model.marginals), obstacle(model, data)
-    if not is_traced(blocked) and blocked:
+    # The search is never differentiated; only its result is, at the end.
+    model, data, init, limits = constant((live_model, live_data, init, limits))
+    xp, landscape = namespace(model.marginals), model.landscape(data)
+
+    # Some data plainly have no maximum. In a batch they take no step, and so hold up no other.
+    blocked = obstacle(model, data)
+    if control.shortcut(lambda: blocked != Status.CONVERGED.value):
         return outcome.Found(blocked)
-    # In a batch, a fit that cannot succeed must not hold up the others.
     limits = limits._replace(max_steps=xp.where(blocked, 0, limits.max_steps))
-    search: Any = functools.partial(_from_each_start, method=method, starts=starts)
-    # A few like steps on a summary gain from a batch. A user's optimizer may close over the batch.
-    in_step = data.is_reduced and model.has_one_stationary_point(data)
-    if is_staging() and not in_step and method.optimizer is None:
-        search = members_in_turn(search)
-    solutions, count = search(model, data, init, limits)
-    best = control.pick(solutions, _best(solutions))
-    status = best.progress.status
-    if not (data.is_reduced and model.follows_dtype()):  # else the obstacle has judged the rank
-        is_ours = method.optimizer is None
-        status = rank.judged(best.progress, model.gaussian, data, model.marginals, is_ours=is_ours)
+
+    def search(
+        model: Bound, data: Data, init: Init | None, limits: Limits
+    ) -> tuple[Solution, Scalar]:
+        # 2. Parameters.
+        may_climb = (limits.max_steps > 0) & (method.optimizer is None)
+        first = cast(model.start(data, init, may_climb), data.values.dtype)
+        # 3. Climb, and 4. Hessian.
+        return solve_from_each(model, data, first, limits, method, starts)
+
+    # Under `vmap`, only a few like steps on a summary gain from a batch. But a user's optimizer may
+    # close over the batch.
+    in_step = (data.is_reduced and landscape.has_one_peak) or method.optimizer is not None
+    run = search if in_step else control.with_rules(search, members_in_turn(search))
+    solutions, count = run(model, data, init, limits)
+
+    # 5. Compare. If even the best ended at a singular covariance, the data tell what that means.
+    best = highest(solutions)
+    status = rank.judged(best.progress, model, data, is_ours=method.optimizer is None)
     status = xp.where(blocked, blocked, status)
-    params, value = best.progress.params, best.progress.value
-    if is_traced(live):
-        params, value = at_maximum(*live, (params, value), (status == 0) & (best.flat == 0))
-    log_likelihood = live[0].log_likelihood(params, live[1], -value * live[1].n)
-    return outcome.Found(
-        status, best, params, log_likelihood, live[0].estimates(params), solutions, count
-    )
 
-
-def _from_each_start(
-    model: Bound, data: Data, init: PyTree, limits: Limits, *, method: Method, starts: int | None
-) -> tuple[Solution, Scalar]:
-    """The stacked solutions, and how many there are."""
-    xp = namespace(model.marginals)
-    may_climb = (limits.max_steps > 0) & (method.optimizer is None)
-    first = cast(model.start(data, init, may_climb), data.values.dtype)
-    most = starts or model.most_starts(data)
-
-    def from_start(index: Any) -> Solution:
-        def another(first: PyTree) -> PyTree:
-            noise = functools.partial(_noise, index, most)
-            return cast(model.other_start(first, data, noise), data.values.dtype)
-
-        start = control.when(index > 0, another, first) if most > 1 else first
-        return solve(model, data, start, limits, method)
-
-    def wanted(index: Any, latest: Solution, earliest: Solution) -> Any:
-        """If in doubt a few starts, and all that are cheap once two of them disagree."""
-        if starts:
-            return starts
-        may_miss = functools.partial(model.may_have_better_maxima, data, latest)
-        doubt = control.when(index == 0, lambda _: may_miss(), np.False_)
-        apart = abs(latest.progress.value - earliest.progress.value)
-        agrees = latest.converged & (apart < _SAME_VALUE + latest.progress.noise)
-        return xp.where((index > 0) & ~agrees, most, _FEW_STARTS * doubt)
-
-    return control.collect(from_start, wanted, most)
-
-
-def _best(solutions: Solution) -> Any:
-    """The first of the highest maxima or, if there is none, the first start."""
-    xp = namespace(solutions)
-    values = xp.where(solutions.converged, solutions.progress.value, np.inf)
-    return xp.argmax(values <= values.min() + _SAME_VALUE)
-
-
-def _noise(index: Any, most: int, size: int) -> Any:
-    """Standard normals for this start, the same on every call."""
-    if not is_traced(index):
-        return np.random.default_rng([size, index]).standard_normal(size)
-    return control.pick(np.stack([_noise(each, most, size) for each in range(most)]), index)
+    # Back to the user's terms, with the derivative that a maximum has.
+    is_regular = (status == Status.CONVERGED.value) & (best.flat == 0)
+    end = best.progress.params, best.progress.value
+    params, loss = at_maximum(live_model, live_data, end, is_regular)
+    log_likelihood = live_model.log_likelihood(params, live_data, -loss * live_data.n)
+    estimates = live_model.estimates(params)
+    return outcome.Found(status, best, params, log_likelihood, estimates, solutions, count)

@@ -15,12 +15,12 @@ from mvn_jax._benchmark.wrapper import Batches, RunInputs
 from mvn_jax._data.likelihood import Rows
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast
-from mvn_jax._runtime.reuse import Optimizer
 from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.curvature import derivatives
 from mvn_jax._solve.loop import Limits, Progress, begin
 from mvn_jax._solve.problem import Given, Problem, obstacle, pose
 from mvn_jax._solve.search import Method, solve
+from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 
 _SAME_MAXIMUM = 1e-5  # nats per row and column
@@ -138,7 +138,7 @@ class Arena:
         if status == Status.OUT_OF_STEPS and self.batches is not None:
             return FINISHED
         is_lower = gap > _SAME_MAXIMUM * data.n * self.case.setting.d
-        if status == Status.CONVERGED and is_lower and not model.has_one_stationary_point(data):
+        if status == Status.CONVERGED and is_lower and not model.landscape(data).has_one_peak:
             return ELSEWHERE
         return str(status)
 

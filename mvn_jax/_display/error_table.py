@@ -33,7 +33,7 @@ def errors_text(fit: Fit, errors: PyTree) -> str:
     if is_built_in:  # what the model fixes has no error, and half a matrix is enough
         shown = (spreads != 0) & tables.lower_halves(fit.params)
     places = np.flatnonzero(shown)[: tables.ALL_ROWS]
-    names = entry_names(fit.params, fit._model.axis_labels(fit.columns), places)
+    names = entry_names(fit.params, fit._model.naming(fit.params, fit.columns).axis_labels, places)
     rows = list(map(_row, names, estimates[places], spreads[places], tables.flat(ranges)[places]))
     if hidden := shown.sum() - len(places):
         rows.append([f"({hidden:,} more)"])

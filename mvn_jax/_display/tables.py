@@ -110,7 +110,8 @@ def _scores(fit: "mvn.Fit") -> str:
 
 
 def _parameter_tables(fit: "mvn.Fit") -> Iterator[str]:
-    label, params = fit._model.axis_labels(fit.columns), jax.tree.map(np.asarray, fit.params)
+    label = fit._model.naming(fit.params, fit.columns).axis_labels
+    params = jax.tree.map(np.asarray, fit.params)
     if fit.model == "custom":
         yield from _listed(params, label, np.ones(len(flat(params)), bool))
         return

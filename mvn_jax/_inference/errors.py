@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 import jax
 import numpy as np
 
-from mvn_jax._audit import checks
+from mvn_jax._audit.names import with_names
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.likelihood import Data
 from mvn_jax._inference.delta import StandardErrors, Uncertainty
@@ -18,7 +18,8 @@ from mvn_jax._inference.information import (
 )
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._results import Fit, Report
-from mvn_jax._runtime.modes import is_traced, namespace, plain_rules, where_known
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import python_or_program
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.curvature import Spectrum
@@ -103,8 +104,7 @@ def _check_arguments(data: object, fit: Fit, information: str) -> None:
 
 
 def _check_size(local: Local) -> None:
-    """While it is not known which entries of a step are parameters, half of them are."""
-    size = len(local.origin()) // 2 if is_traced(local) else int(local.free.sum())
+    size = len(control.places(local.free))
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"standard errors are limited to {MAX_PARAMETERS:,} parameters, not {size:,}"
@@ -117,7 +117,7 @@ def _check_maximum(
 ) -> None:
     if report.verdict <= Verdict.LOCAL_MAXIMUM.code:
         return
-    report = checks.with_names(report, problem, fit, local, spectrum)
+    report = with_names(report, problem, local, spectrum)
     raise ValueError(
         f"standard errors need a maximum, but the verdict is '{report.verdict}'. Check that "
         f"these are the data and weights of the fit, and that the model is identified\n{report}"
@@ -167,8 +167,9 @@ def _by_autodiff(
     if kind == "sandwich":
         steps = sandwich_steps(local, data, steps)
         spreads = jax.tree.map(_unless_lost, Spreads(*spread_along(model, local, steps)), spreads)
-    params = _blanked(spreads.params, model.at_boundary(spreads.params, local.boundary))
-    if (unused := model.undefined(local.free)) is not None:
+    naming = model.naming(spreads.params, None)
+    params = _blanked(spreads.params, naming.at_boundary(local.boundary))
+    if (unused := naming.unused(local.free)) is not None:
         params = _blanked(params, unused)
     # A product, so that the derivatives are NaN too.
     factor = xp.where(holds, 1, np.nan).astype(steps.dtype)

@@ -4,8 +4,8 @@ Inside `shard_map` the type of a value says along which axes it varies, and JAX 
 a loop, or the branches of a choice, to agree on that. These wrappers see to it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from mvn_jax._runtime.types import Array, PyTree, Scalar
 
 Result = TypeVar("Result")
 State = TypeVar("State")
+Function = TypeVar("Function", bound=Callable[..., PyTree])
 
 
 def host_or_jax(
@@ -54,7 +55,7 @@ def beside_rows(
 
 
 def repeat(
-    condition: Callable[[State], Any], body: Callable[[State], State], state: State
+    condition: Callable[[State], Scalar], body: Callable[[State], State], state: State
 ) -> State:
     """A while loop: Python's when eager, which compiles only what it meets, and else `lax`'s."""
     if is_staging():
@@ -66,44 +67,103 @@ def repeat(
 
 def when(condition: Scalar, body: Callable[[State], State], state: State) -> State:
     """`body(state)` if the condition holds. A `vmap` skips it if no member needs it."""
-    return repeat(lambda pair: pair[0], lambda pair: (False, body(pair[1])), (condition, state))[1]
+
+    def is_due(pair: tuple[Scalar, State]) -> Scalar:
+        return pair[0]
+
+    def once(pair: tuple[Scalar, State]) -> tuple[Scalar, State]:
+        return False, body(pair[1])
+
+    _, state = repeat(is_due, once, (condition, state))
+    return state
 
 
-def each(function: Callable[[Any], PyTree], items: Any) -> PyTree:
+def shortcut(applies: Callable[[], Scalar]) -> bool:
+    """Whether to take a way that only saves time. A trace never does: it would hold both."""
+    return not is_staging() and bool(applies())
+
+
+def with_rules(plain: Function, ruled: Function) -> Function:
+    """One of two equal functions. `ruled` has its own rules for `vmap` or `grad`.
+
+    An eager call has no use for those, and with `plain` its NumPy arrays stay what they are.
+    """
+    return ruled if is_staging() else plain
+
+
+def each(function: Callable[[Array], PyTree], items: Array) -> PyTree:
     """The stacked results for each of `items`, by Python's loop when eager."""
-    if is_staging():
-        return lax.map(function, items)
-    return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *map(function, items))
+    return lax.map(function, items) if is_staging() else _stacked([*map(function, items)])
 
 
-def collect(function: Callable[[Any], PyTree], wanted: Callable[..., Any], most: int) -> Any:
-    """The stacked results for 0, 1, ..., and their count.
+def places(flags: Array) -> np.ndarray:
+    """The indices at which `flags` may be True, which are all of them if it is traced."""
+    return np.arange(len(flags)) if is_traced(flags) else np.flatnonzero(flags)
+
+
+def look_up(function: Callable[[int], np.ndarray], index: Scalar, count: int) -> Array:
+    """`function(index)`, which needs a known index. A traced one picks from all `count` results."""
+    if is_traced(index):
+        return pick(np.stack([function(place) for place in range(count)]), index)
+    return function(index)
+
+
+Wanted = Callable[[Scalar, PyTree, PyTree], Scalar]
+
+
+def collect(
+    function: Callable[[Scalar], PyTree], wanted: Wanted, most: int
+) -> tuple[PyTree, Scalar]:
+    """The stacked results for 0, 1, ..., and their count, which is one to begin with.
 
     After each, `wanted(index, result, first result)` may raise that count, up to `most`. Under a
     transformation the stack has `most` entries, and the first fills the unused ones.
     """
-    if most == 1 or not is_staging():
-        results: list[PyTree] = []
-        count = 1
-        while (index := len(results)) < count:
-            results.append(function(index))
-            count = most == 1 or min(max(count, int(wanted(index, results[-1], results[0]))), most)
-        return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *results), int(count)
+    if most == 1:
+        return _stacked([function(0)]), 1
+    if is_staging():
+        return _collect_in_trace(function, wanted, most)
+    results: list[PyTree] = []
+    count = 1
+    while len(results) < count:
+        index = len(results)
+        results.append(function(index))
+        asked = int(wanted(index, results[index], results[0]))
+        count = min(max(count, asked), most)
+    return _stacked(results), count
 
-    def add(state: Any) -> Any:
-        index, count, stack = state
+
+class _Collection(NamedTuple):
+    stack: PyTree
+    done: Scalar
+    due: Scalar
+
+
+def _collect_in_trace(
+    function: Callable[[Scalar], PyTree], wanted: Wanted, most: int
+) -> tuple[PyTree, Scalar]:
+    function = jax.jit(function)  # so that one trace gives both its shapes and the loop's body
+
+    def add(so_far: _Collection) -> _Collection:
+        index = so_far.done
         result = function(index)
-        fills = (jnp.arange(most) == index) | (index == 0)
-        stack = jax.vmap(lambda fill, old: choose(fill, result, old))(fills, stack)
-        return index + 1, jnp.clip(wanted(index, result, pick(stack, 0)), count, most), stack
+        is_its_place = (jnp.arange(most) == index) | (index == 0)
+        stack = jax.vmap(lambda here, old: choose(here, result, old))(is_its_place, so_far.stack)
+        asked = wanted(index, result, pick(stack, 0))
+        return _Collection(stack, index + 1, jnp.clip(asked, so_far.due, most))
 
-    function = jax.jit(function)  # so that it is traced only once
-    index, shapes = jnp.int32(0), jax.eval_shape(function, jnp.int32(0))
+    shapes = jax.eval_shape(function, jnp.int32(0))
     blank = jax.tree.map(lambda part: jnp.zeros((most, *part.shape), part.dtype), shapes)
-    return repeat(lambda state: state[0] < state[1], add, (index, index + 1, blank))[:0:-1]
+    empty = _Collection(blank, done=jnp.int32(0), due=jnp.int32(1))
+    whole = repeat(lambda so_far: so_far.done < so_far.due, add, empty)
+    return whole.stack, whole.done
 
 
-def pick(stack: State, index: Any) -> State:
+def _stacked(results: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *results)
+
+
+def pick(stack: State, index: Scalar) -> State:
     return jax.tree.map(lambda leaf: namespace(leaf, index).asarray(leaf)[index], stack)
 
 
@@ -114,14 +174,14 @@ def choose(condition: Scalar, chosen: State, otherwise: State) -> State:
 
 
 def while_loop(
-    condition: Callable[[State], Any], body: Callable[[State], State], state: State
+    condition: Callable[[State], Scalar], body: Callable[[State], State], state: State
 ) -> State:
     return lax.while_loop(
         condition, lambda old: varying_like(body(old), old), _settled(body, state)
     )
 
 
-def fori_loop(count: Any, body: Callable[[Any, State], State], state: State) -> State:
+def fori_loop(count: Scalar, body: Callable[[Scalar, State], State], state: State) -> State:
     state = _settled(lambda state: body(0, state), state)
     return lax.fori_loop(0, count, lambda turn, old: varying_like(body(turn, old), old), state)
 
@@ -135,7 +195,7 @@ def counted_loop(count: int, body: Callable[[int, State], State], state: State) 
     return state
 
 
-def switch(index: Scalar, branches: Sequence[Callable[..., Any]], *operands: PyTree) -> Any:
+def switch(index: Scalar, branches: Sequence[Callable[..., PyTree]], *operands: PyTree) -> PyTree:
     if len(branches) == 1:
         return branches[0](*operands)
     if _manual_axes():
@@ -188,14 +248,14 @@ def _settled(body: Callable[[State], State], state: State) -> State:
     return varying_like(state, jax.eval_shape(body, state))
 
 
-def _manual_axes() -> tuple[Any, ...]:
+def _manual_axes() -> tuple[Hashable, ...]:
     return jax.sharding.get_abstract_mesh().manual_axes
 
 
-def _varying(leaf: Any) -> frozenset[Any]:
+def _varying(leaf: Array) -> frozenset[Hashable]:
     return jax.typeof(leaf).manual_axis_type.varying
 
 
-def _vary(leaf: Any, axes: frozenset[Any]) -> Any:
+def _vary(leaf: Array, axes: frozenset[Hashable]) -> Array:
     missing = tuple(axes - _varying(leaf))
     return lax.pcast(leaf, missing, to="varying") if missing else leaf

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike, DTypeLike
 
-from mvn_jax._runtime.types import PyTree, Scalar
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._runtime.values import read_only
 
 Arguments = ParamSpec("Arguments")
@@ -83,6 +84,13 @@ def where_known(check: Callable[Arguments, None]) -> Callable[Arguments, None]:
                 check(*args, **kwargs)
 
     return wrapped
+
+
+def host_copy(values: ArrayLike, dtype: DTypeLike) -> Array:
+    """A NumPy copy, which the caller cannot change. Traced values can only be cast."""
+    if is_traced(values):
+        return jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype))
+    return np.array(values, dtype)
 
 
 def stored(array: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtyping import Float
 from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels import linalg
 from mvn_jax._runtime import control
-from mvn_jax._runtime.modes import is_staging, is_traced, namespace
+from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.programs import program
 from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve.local import Flat, Local, flatten
@@ -70,14 +70,15 @@ class Differences(NamedTuple):
     noise: Scalar  # of a gradient
 
     def are_below(self, local: Local, bound: Scalar, most_steps: int) -> bool:
-        """As `_is_below`, with room for their error. A trace would hold the gradient twice."""
-        if is_staging() or is_traced(self.noise):
-            return False
+        """As `_is_below`, with room for their error. It is for eager calls."""
         length = math.sqrt(max(self.noise, _LEAST_NOISE) * math.sqrt(len(local.origin())))
         error = _DIFFERENCE_ERROR * length
-        return error < _WORST_DIFFERENCE_ERROR and _is_below(
-            lambda vector: self.change(length * vector) / -length, local, bound - error, most_steps
-        )
+
+        def product(vector: Flat) -> Flat:
+            return self.change(length * vector) / -length
+
+        is_usable = error < _WORST_DIFFERENCE_ERROR
+        return is_usable and _is_below(product, local, bound - error, most_steps)
 
 
 def curvature(
@@ -93,7 +94,7 @@ def curvature(
     def product(direction: Flat) -> Flat:
         return derivatives(local, data, direction)[2]
 
-    count = len(origin) if is_traced(local.information) else int(local.free.sum())
+    count = len(control.places(local.free))
     work = 0 if data.is_reduced else count * data.values.size * data.values.shape[1]
     most = DENSE_PARAMETERS if enough is None else 2 * DENSE_PARAMETERS  # to count flat directions
     dense = count <= _ALWAYS_DENSE or (count <= most and work <= _DENSE_WORK)
@@ -103,8 +104,9 @@ def curvature(
 
     if enough is None:
         return spectrum()
-    bound, steps = Spectrum(-enough, -enough, origin, np.int32(0)), min(count, _MOST_LANCZOS_STEPS)
-    if differences and differences.are_below(local, -enough, steps):
+    bound = Spectrum(-enough, -enough, origin, zeros=np.int32(0))
+    steps = min(count, _MOST_LANCZOS_STEPS)
+    if differences and control.shortcut(lambda: differences.are_below(local, -enough, steps)):
         return bound
     if count <= _FEW_PARAMETERS:
         return spectrum()._replace(eigenvalues=None)
@@ -118,9 +120,9 @@ def dense_matrix(product: Product, local: Local) -> tuple[Float[Array, "p p"], n
     Those are the parameters. If it is not yet known which are, the others get -1 on the diagonal.
     """
     free, origin = local.free, local.origin()
-    places = np.arange(len(origin)) if is_traced(free) else np.flatnonzero(free)
+    places = control.places(free)
 
-    def column(place: Any) -> Array:
+    def column(place: Scalar) -> Array:
         unit = (np.arange(len(origin)) == place).astype(origin.dtype)
         return (product(unit) - unit * ~free)[places]
 
@@ -130,7 +132,8 @@ def dense_matrix(product: Product, local: Local) -> tuple[Float[Array, "p p"], n
 
 def _all_eigenvalues(product: Product, local: Local, zero: Scalar) -> Spectrum:
     matrix, places = dense_matrix(product, local)
-    xp, finite = namespace(matrix), namespace(matrix).isfinite(matrix).all()
+    xp = namespace(matrix)
+    finite = xp.isfinite(matrix).all()
     values, vectors = linalg.eigh(xp.where(finite, matrix, 0))
     values = xp.where(finite, values, np.nan)
     # A mixture of the eigenvectors that share the top eigenvalue involves all their parameters.
@@ -157,7 +160,8 @@ class _Lanczos(NamedTuple):
     def start(cls, local: Local) -> "_Lanczos":
         origin = local.origin()
         vector = local.free * np.random.default_rng(0).standard_normal(len(origin), origin.dtype)
-        return cls(vector / linalg.row_norms(vector), origin, origin[0], origin[0], np.int32(0))
+        zero = origin[0]
+        return cls(vector / linalg.row_norms(vector), origin, zero, zero, steps=np.int32(0))
 
     def next(self, product: Product) -> "_Lanczos":
         rest = product(self.vector) - self.coupling * self.previous
@@ -166,6 +170,12 @@ class _Lanczos(NamedTuple):
         coupling = linalg.row_norms(rest)
         vector = rest / namespace(rest).where(coupling > 0, coupling, 1)
         return _Lanczos(vector, self.vector, diagonal, coupling, self.steps + 1)
+
+
+class _Elimination(NamedTuple):
+    basis: _Lanczos
+    pivot: Scalar
+    share: Scalar
 
 
 def _is_below(product: Product, local: Local, bound: Scalar, most_steps: int) -> Scalar:
@@ -179,19 +189,28 @@ def _is_below(product: Product, local: Local, bound: Scalar, most_steps: int) ->
     units = xp.where(information > 0, information, 1) ** -0.5  # in which the eigenvalues cluster
     units, enough = units.astype(local.origin().dtype), _RISK / np.sqrt(len(units))
 
-    def undecided(state: Any) -> Any:
-        basis, pivot, share = state
-        return (pivot > 0) & (share > enough) & (basis.steps < most_steps)
+    def is_undecided(last: _Elimination) -> Scalar:
+        return (last.pivot > 0) & (last.share > enough) & (last.basis.steps < most_steps)
 
-    def advance(state: Any) -> Any:
-        last, pivot, share = state
-        basis = last.next(lambda vector: units * product(units * vector))
-        pivot = bound - basis.diagonal - last.coupling**2 / pivot
-        return basis, pivot, share * basis.coupling / pivot
+    def advance(last: _Elimination) -> _Elimination:
+        basis = last.basis.next(lambda vector: units * product(units * vector))
+        pivot = bound - basis.diagonal - last.basis.coupling**2 / last.pivot
+        return _Elimination(basis, pivot, last.share * basis.coupling / pivot)
 
     one = units.dtype.type(1)
-    _, pivot, share = control.repeat(undecided, advance, (_Lanczos.start(local), one, one))
-    return (pivot > 0) & (share <= enough)
+    end = control.repeat(is_undecided, advance, _Elimination(_Lanczos.start(local), one, one))
+    return (end.pivot > 0) & (end.share <= enough)
+
+
+class _Tridiagonal(NamedTuple):
+    """The matrix in a Lanczos basis so far, and what was last found of its two ends."""
+
+    basis: _Lanczos
+    diagonals: Float[Array, " steps"]
+    couplings: Float[Array, " steps"]
+    ends: Float[Array, " 2"]  # the lowest eigenvalue, and the highest
+    weights: Float[Array, " steps"]  # of the basis, in the eigenvector of the highest
+    is_known: Scalar
 
 
 def _both_ends(product: Product, local: Local, zero: Scalar) -> Spectrum:
@@ -199,34 +218,48 @@ def _both_ends(product: Product, local: Local, zero: Scalar) -> Spectrum:
     xp, start = namespace(local.params), _Lanczos.start(local)
     blank = np.zeros(_MOST_LANCZOS_STEPS, local.origin().dtype)
 
-    def ends(state: Any) -> Any:
-        basis, diagonals, couplings, *_ = state
-        values, vectors = linalg.tridiagonal_ends(diagonals, couplings, basis.steps)
-        errors = basis.coupling * xp.abs(vectors[basis.steps - 1])
-        allowed = 1e-7 * xp.abs(values).max() + zero / 10
-        known = (errors.max() <= allowed) & (errors[1] <= xp.maximum(xp.abs(values[1]), zero) / 10)
-        return basis, diagonals, couplings, values, vectors[:, 1], known | xp.isnan(values[1])
+    def with_ends(matrix: _Tridiagonal) -> _Tridiagonal:
+        basis = matrix.basis
+        ends, vectors = linalg.tridiagonal_ends(matrix.diagonals, matrix.couplings, basis.steps)
+        errors, highest = basis.coupling * xp.abs(vectors[basis.steps - 1]), ends[1]
+        are_both_near = errors.max() <= 1e-7 * xp.abs(ends).max() + zero / 10
+        has_its_sign = errors[1] <= xp.maximum(xp.abs(highest), zero) / 10
+        is_known = (are_both_near & has_its_sign) | xp.isnan(highest)
+        return matrix._replace(ends=ends, weights=vectors[:, 1], is_known=is_known)
 
-    def advance(state: Any) -> Any:
-        last, diagonals, couplings, *found = state
-        basis = last.next(product)
-        diagonals = linalg.put(diagonals, last.steps, basis.diagonal)
-        couplings = linalg.put(couplings, last.steps, basis.coupling)
+    def advance(last: _Tridiagonal) -> _Tridiagonal:
+        basis, place = last.basis.next(product), last.basis.steps
+        matrix = last._replace(
+            basis=basis,
+            diagonals=linalg.put(last.diagonals, place, basis.diagonal),
+            couplings=linalg.put(last.couplings, place, basis.coupling),
+        )
         # With k distinct eigenvalues the k-th coupling is zero, and nothing after it is of use.
-        due = (basis.steps % _CHECK_EVERY == 0) | ~(basis.coupling > WEAK)
-        return control.when(due, ends, (basis, diagonals, couplings, *found))
+        is_due = (basis.steps % _CHECK_EVERY == 0) | ~(basis.coupling > WEAK)
+        return control.when(is_due, with_ends, matrix)
 
-    def unfinished(state: Any) -> Any:
-        return ~state[-1] & (state[0].steps < _MOST_LANCZOS_STEPS)
+    def is_unfinished(last: _Tridiagonal) -> Scalar:
+        return ~last.is_known & (last.basis.steps < _MOST_LANCZOS_STEPS)
 
-    state = (start, blank.copy(), blank.copy(), blank[:2], blank, np.False_)
-    end, _, _, (lowest, highest), weights, _ = control.repeat(unfinished, advance, state)
-
-    # The basis is computed again rather than kept: it would be the largest array here.
-    def add(state: Any) -> Any:
-        basis, direction = state
-        return basis.next(product), direction + weights[basis.steps] * basis.vector
-
-    wanted = xp.where(highest >= -zero, end.steps, 0)
-    _, direction = control.repeat(lambda s: s[0].steps < wanted, add, (start, local.origin()))
+    empty = _Tridiagonal(start, blank.copy(), blank.copy(), blank[:2], blank, np.False_)
+    matrix = control.repeat(is_unfinished, advance, empty)
+    lowest, highest = matrix.ends
+    # Only a direction that does not lead down is of any use.
+    steps = xp.where(highest >= -zero, matrix.basis.steps, 0)
+    direction = _combination(product, start, matrix.weights, steps)
     return Spectrum(lowest, highest, direction, (xp.abs(highest) <= zero).astype(np.int32))
+
+
+def _combination(product: Product, start: _Lanczos, weights: Array, steps: Scalar) -> Flat:
+    """Of so many vectors of the basis. They are computed again, as they would take much memory."""
+
+    def goes_on(state: tuple[_Lanczos, Flat]) -> Scalar:
+        basis, _ = state
+        return basis.steps < steps
+
+    def add(state: tuple[_Lanczos, Flat]) -> tuple[_Lanczos, Flat]:
+        basis, total = state
+        return basis.next(product), total + weights[basis.steps] * basis.vector
+
+    _, total = control.repeat(goes_on, add, (start, start.previous))
+    return total

@@ -1,4 +1,4 @@
-"""What the solver asks of a model, and the local coordinates in which it works.
+"""The local coordinates in which the solver works.
 
 A gradient has units, so "small" means nothing until it has none. A model therefore describes the
 neighbours of its parameters by a step in which the Fisher information of one row is about the
@@ -8,7 +8,7 @@ identity: a step of 0.1 moves the distribution by about a tenth of its own width
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,11 @@ from mvn_jax._data.likelihood import Data
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, PyTree, Scalar, pytree, static
+from mvn_jax.covariance import Structure
 
 Flat = Float[Array, " size"]  # a step, or a gradient, as one vector
+# From parameters to the mean and the covariance of the rows of some data. It is a pytree.
+GaussianOf = Callable[[PyTree, Data], tuple[Float[Array, "#m d"], Structure]]
 
 
 class Rounding(NamedTuple):
@@ -39,7 +42,7 @@ class Local:
 
     params: PyTree
     move: Callable[[PyTree, PyTree], PyTree]  # (params, step) to the params that it leads to
-    gaussian: Callable[[PyTree, Data], tuple[Array, Any]]  # to the rows' mean and covariance
+    gaussian: GaussianOf
     rounding: Callable[[PyTree], Rounding]
     # The diagonal of the information, shaped like a step. Zero marks what is no parameter.
     information: PyTree
@@ -54,7 +57,8 @@ class Local:
 
     def loss(self, step: Flat, data: Data) -> Array:
         """Minus the objective per row, which is the log-likelihood unless there is a term."""
-        return -data.objective(*self.gaussian(self.moved(step).params, data)) / data.n
+        mean, covariance = self.gaussian(self.moved(step).params, data)
+        return -data.objective(mean, covariance) / data.n
 
     @property
     def free(self) -> Bool[Array, " size"]:
@@ -69,9 +73,8 @@ class Local:
         return control.varying_like(jax.numpy.asarray(self.origin()), (self, others))
 
     def unflatten(self, step: Flat) -> PyTree:
-        return unflatten(
-            namespace(step, self.information).where(self.free, step, 0), self.information
-        )
+        of_parameters = namespace(step, self.information).where(self.free, step, 0)
+        return unflatten(of_parameters, self.information)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,30 +98,6 @@ class LocalLoss:
         return value - jax.numpy.where(abs(change) < self.noise, change, 0)
 
 
-class Model(Protocol):
-    """A pytree whose leaves are the arrays that it depends on, such as covariates."""
-
-    @property
-    def gaussian(self) -> Callable[[PyTree, Data], tuple[Array, Any]]:
-        """From parameters to the mean and the covariance of the rows of some data."""
-
-    def local(self, params: PyTree, data: Data) -> Local: ...
-
-    def optimizer(self, data: Data) -> Any:
-        """The default."""
-
-    def has_one_stationary_point(self, data: Data) -> bool: ...
-
-    def is_rough(self, data: Data) -> bool:
-        """Whether its coordinates may be so far from exact that they hide a slope."""
-
-    def doubtful_curvature(self, data: Data) -> Scalar:
-        """With less than this, it would want to know how much there is."""
-
-    def is_degenerate(self, params: PyTree) -> Scalar:
-        """Whether flatness here means that the slope has only faded, near a singular matrix."""
-
-
 def flatten(tree: PyTree) -> Array:
     """Unlike `ravel_pytree`, these two leave NumPy arrays as they are, and so compile nothing."""
     return namespace(tree).concatenate([leaf.reshape(-1) for leaf in jax.tree.leaves(tree)])
@@ -126,17 +105,17 @@ def flatten(tree: PyTree) -> Array:
 
 def unflatten(vector: Array, like: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
-    ends = np.cumsum([leaf.size for leaf in leaves])
-    pairs = zip(leaves, ends.tolist(), strict=True)
-    return jax.tree.unflatten(
-        structure, [vector[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs]
-    )
+    parts, start = [], 0
+    for leaf in leaves:
+        parts.append(vector[start : start + leaf.size].reshape(leaf.shape))
+        start += leaf.size
+    return jax.tree.unflatten(structure, parts)
 
 
-def fixed(value: PyTree) -> Callable[..., Any]:
+def fixed(value: PyTree) -> Callable[..., PyTree]:
     """A function, and a pytree, that gives `value` wherever the parameters are."""
     return Partial(_first, value)
 
 
-def _first(value: PyTree, *_: Any) -> PyTree:
+def _first(value: PyTree, *_: PyTree) -> PyTree:
     return value

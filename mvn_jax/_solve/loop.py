@@ -19,10 +19,10 @@ from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels import rounding
 from mvn_jax._runtime import control
 from mvn_jax._runtime.programs import program
-from mvn_jax._runtime.reuse import Optimizer
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import protocol
 from mvn_jax._solve.local import Flat, Local, LocalLoss, flatten, unflatten
+from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 
 RUNNING = -1  # as a status; when the loop returns it, the coordinates have to be made afresh

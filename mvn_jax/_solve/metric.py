@@ -11,7 +11,7 @@ without bound there. So where the second derivative is far larger, that sets the
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,11 @@ from jaxtyping import Bool, Float
 from mvn_jax._data.likelihood import Data, Rows
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime import control
-from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.programs import program
 from mvn_jax._runtime.types import Array, PyTree, Scalar
-from mvn_jax._solve.local import Flat, Local, flatten, unflatten
-
-Gaussian = Callable[[Flat, Data], tuple[Array, Any]]
+from mvn_jax._solve.local import Flat, GaussianOf, Local, Rounding, flatten, unflatten
+from mvn_jax.covariance import Structure
 
 MOST_EXACT = 2000  # parameters, for which the exact coordinates take some seconds
 RADIUS = 0.5  # a step this long changes the information by a factor of up to about four
@@ -53,19 +52,20 @@ def is_cheap(size: int, values: int) -> bool:
     return size <= _ALWAYS_EXACT or size * max(values, size * size / 16) <= _EXACT_WORK
 
 
-def coordinates(gaussian: Gaussian, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
+def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
     """`eps` is the rounding error of `gaussian`."""
-    xp = namespace(at)
     if exact:
         changes, bend, moves = _changes(gaussian, at, data, np.eye(len(at), dtype=at.dtype))
         information = linalg.squared_norms(changes)
     else:
         information, bend, moves = _diagonals(gaussian, at, data)
+    xp = namespace(at, information)
     extra = xp.maximum(bend - _BEND_DOMINATES * information, 0)
     scale = xp.where(information + extra > 0, information + extra, 1) ** -0.5
     underflowed = (information == 0) & (at < np.log(eps))  # a logarithm whose exponential is lost
     boundary = underflowed | (information < _BOUNDARY * bend)
     moves = moves | (information != 0) | boundary
+    # A parameter that is many of its own steps away from zero is rounded to a coarse grid.
     coarseness = xp.abs(xp.where(boundary | ~moves, 0, at / scale)).max() / 4
     if not exact:
         return Coordinates(scale, moves, boundary, xp.maximum(coarseness, 1))
@@ -78,7 +78,8 @@ def coordinates(gaussian: Gaussian, at: Flat, data: Data, exact: bool, eps: floa
     lengths = 1 / xp.where(strengths > _NULL * eps, strengths, 1)
 
     def shorten(lengths: Array) -> Array:
-        bend = _changes(gaussian, at, data, (scale[:, None] * axes * lengths).T)[1]
+        directions = (scale[:, None] * axes * lengths).T
+        _, bend, _ = _changes(gaussian, at, data, directions)
         return lengths / xp.maximum(1, bend / _BEND_DOMINATES) ** 0.5
 
     lengths = control.when(lengths.max() ** 2 > _BEND_DOMINATES, shorten, lengths)
@@ -86,14 +87,17 @@ def coordinates(gaussian: Gaussian, at: Flat, data: Data, exact: bool, eps: floa
     return Coordinates(basis, moves, boundary, xp.maximum(coarseness, lengths.max()))
 
 
-def of_covariance(covariance_of: Any, at: Flat, d: int, exact: bool) -> Coordinates:
+def of_covariance(
+    covariance_of: Callable[[Flat], Structure], at: Flat, d: int, exact: bool
+) -> Coordinates:
     """For the parameters of a covariance alone, as one complete row sees them."""
-    zeros = np.zeros((1, d), at.dtype)
-    row, eps = Rows(zeros[0, 0] + 1, zeros, zeros[:, 0] + 1), rounding.epsilon(at.dtype)
-    return coordinates(Partial(_centred, covariance_of), at, row, exact, eps)
+    row = Rows(at.dtype.type(1), np.zeros((1, d), at.dtype), np.ones(1, at.dtype))
+    return coordinates(Partial(_centred, covariance_of), at, row, exact, rounding.epsilon(at.dtype))
 
 
-def _centred(covariance_of: Any, params: Flat, data: Data) -> tuple[Array, Any]:
+def _centred(
+    covariance_of: Callable[[Flat], Structure], params: Flat, data: Data
+) -> tuple[Array, Structure]:
     return data.values, covariance_of(params)
 
 
@@ -103,13 +107,12 @@ def shift(basis: Array, params: Flat, step: Flat) -> Flat:
 
 def sharpened(local: Local, data: Data) -> Local:
     """The same point in exact coordinates, if those are not too many."""
-    origin = local.here(data) if is_traced(local) else local.origin()
+    origin = control.varying_like(local.origin(), (local, data))
     if local.exact or len(origin) > MOST_EXACT:
         return local
     noise = local.rounding(local.params).noise
-    found = coordinates(
-        Partial(_gaussian_after, local), origin, data, True, rounding.epsilon(origin.dtype)
-    )
+    eps = rounding.epsilon(origin.dtype)
+    found = coordinates(Partial(_gaussian_after, local), origin, data, exact=True, eps=eps)
     return dataclasses.replace(
         local,
         move=Partial(_move_along, local.move, found.basis, local.information),
@@ -119,20 +122,29 @@ def sharpened(local: Local, data: Data) -> Local:
     )
 
 
-def _gaussian_after(local: Local, step: Flat, data: Data) -> tuple[Array, Any]:
+def _gaussian_after(local: Local, step: Flat, data: Data) -> tuple[Array, Structure]:
     return local.gaussian(local.moved(step).params, data)
 
 
-def _move_along(move: Any, basis: Array, like: PyTree, params: PyTree, step: PyTree) -> PyTree:
-    return move(params, unflatten((flatten(like) > 0) * (basis @ flatten(step)), like))
+def _move_along(
+    move: Callable[[PyTree, PyTree], PyTree],
+    basis: Array,
+    information: PyTree,
+    params: PyTree,
+    step: PyTree,
+) -> PyTree:
+    is_free = flatten(information) > 0
+    return move(params, unflatten(is_free * (basis @ flatten(step)), information))
 
 
-def _magnified(rounding: Any, noise: Scalar, params: PyTree) -> Any:
-    found = rounding(params)
+def _magnified(
+    rounding_at: Callable[[PyTree], Rounding], noise: Scalar, params: PyTree
+) -> Rounding:
+    found = rounding_at(params)
     return found._replace(noise=namespace(found, noise).maximum(found.noise, noise))
 
 
-def _whitened(gaussian: Gaussian, at: Flat, data: Data) -> Callable[[Flat], Flat]:
+def _whitened(gaussian: GaussianOf, at: Flat, data: Data) -> Callable[[Flat], Flat]:
     """A function of the parameters whose Jacobian at `at` is J."""
     covariance = constant(gaussian(at, data)[1])
     d, root = covariance.width, covariance.root()
@@ -142,7 +154,9 @@ def _whitened(gaussian: Gaussian, at: Flat, data: Data) -> Callable[[Flat], Flat
     shares = jnp.sqrt(jnp.abs(data.weights) / data.n)[:, None]
 
     def times_root(rows: Array) -> Array:
-        return jax.vjp(root, rows)[1](rows)[0]
+        """C^T r for each row, by transposing the map z to C z."""
+        _, transposed = jax.vjp(root, rows)
+        return transposed(rows)[0]
 
     def whitened(params: Flat) -> Flat:
         mean, moved = gaussian(params, data)
@@ -154,7 +168,7 @@ def _whitened(gaussian: Gaussian, at: Flat, data: Data) -> Callable[[Flat], Flat
     return whitened
 
 
-def _moves(gaussian: Gaussian, at: Flat, data: Data) -> Array:
+def _moves(gaussian: GaussianOf, at: Flat, data: Data) -> Array:
     """At a generic point nearby, as a product of two parameters is still at zero."""
     random = np.random.default_rng(0)
 
@@ -170,7 +184,7 @@ def _moves(gaussian: Gaussian, at: Flat, data: Data) -> Array:
 
 
 @program
-def _changes(gaussian: Gaussian, at: Flat, data: Data, directions: Array) -> tuple[Array, ...]:
+def _changes(gaussian: GaussianOf, at: Flat, data: Data, directions: Array) -> tuple[Array, ...]:
     """J times each direction, and the size of the second derivative along it."""
     whitened = _whitened(gaussian, at, data)
     length = jax.eval_shape(whitened, at).size
@@ -191,24 +205,23 @@ def _changes(gaussian: Gaussian, at: Flat, data: Data, directions: Array) -> tup
 
 
 @program
-def _diagonals(gaussian: Gaussian, at: Flat, data: Data) -> tuple[Array, ...]:
+def _diagonals(gaussian: GaussianOf, at: Flat, data: Data) -> tuple[Array, ...]:
     """Estimates of the squared norm of each column of J, and of its own second derivative."""
     whitened = _whitened(gaussian, at, data)
     values, pull_back = jax.vjp(whitened, at)
 
-    def signs(seed: Any) -> Array:
+    def signs(seed: Scalar) -> Array:
         return _signs(values.shape, seed).astype(values.dtype)
 
-    information = (lax.map(lambda seed: pull_back(signs(seed))[0], jnp.arange(_SCORES)) ** 2).mean(
-        0
-    )
+    scores = lax.map(lambda seed: pull_back(signs(seed))[0], jnp.arange(_SCORES))
+    information = (scores**2).mean(axis=0)
     scale = jnp.where(information > 0, information, 1) ** -0.5
     slope = jax.grad(lambda params: whitened(params) @ signs(0))
-    bend = jax.jvp(slope, (at,), (scale * _signs(at.shape, 1),))[1] / scale
-    return information, jnp.abs(bend) / math.sqrt(len(at)), _moves(gaussian, at, data)
+    _, bend = jax.jvp(slope, (at,), (scale * _signs(at.shape, 1),))
+    return information, jnp.abs(bend / scale) / math.sqrt(len(at)), _moves(gaussian, at, data)
 
 
-def _signs(shape: tuple[int, ...], seed: Any = 0) -> Array:
+def _signs(shape: tuple[int, ...], seed: Scalar = 0) -> Array:
     """Signs that pass for random, from a hash: `jax.random` would take longer to compile."""
     bits = lax.iota(np.uint32, math.prod(shape)) + jnp.uint32(seed + 1) * np.uint32(0x9E3779B9)
     for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35)]:

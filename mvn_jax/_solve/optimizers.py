@@ -3,7 +3,7 @@
 They read the current coordinates, and the step that the loop really took, off their `value_fn`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array
 
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.types import PyTree
-from mvn_jax._solve.local import flatten, unflatten
+from mvn_jax._solve.local import LocalLoss, flatten, unflatten
 
 _ANDERSON_MEMORY = 12
 _ANDERSON_REACH = 0.5  # beyond the plain step, in any coordinate
@@ -23,8 +23,10 @@ _FAR = 0.2  # above this gradient, the curvature changes too fast for L-BFGS to 
 def scoring() -> optax.GradientTransformationExtraArgs:
     """The natural gradient at the full rate: Fisher scoring, which for rows with gaps is EM."""
 
-    def update(gradient: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        return extra["value_fn"].local.natural_step(gradient, 1.0), state
+    def update(
+        gradient: PyTree, state: PyTree, params: PyTree = None, *, value_fn: LocalLoss, **_: object
+    ) -> tuple[PyTree, PyTree]:
+        return value_fn.local.natural_step(gradient, 1.0), state
 
     return optax.GradientTransformationExtraArgs(lambda _: (), update)
 
@@ -43,31 +45,29 @@ class _Pairs(NamedTuple):
         return cls(zeros, none, none)
 
     def after(self, step: Array, given: Array, add: Array, keep: Array) -> "_Pairs":
+        """With this step if it is to `add`, scaled so that its change has length one."""
         change = given - self.last
-        scale = jnp.where(
-            add, 1 / jnp.maximum(linalg.row_norms(change), jnp.finfo(step.dtype).tiny), 0
-        )
-        steps, changes = (
-            jnp.where(keep, jnp.concatenate([old[1:], (new * scale)[None]]), 0)
-            for old, new in [(self.steps, step), (self.changes, change)]
-        )
-        return _Pairs(given, steps, changes)
+        length = jnp.maximum(linalg.row_norms(change), jnp.finfo(step.dtype).tiny)
+        scale = jnp.where(add, 1 / length, 0)
+
+        def appended(old: Array, new: Array) -> Array:
+            return jnp.where(keep, jnp.concatenate([old[1:], (new * scale)[None]]), 0)
+
+        return _Pairs(given, appended(self.steps, step), appended(self.changes, change))
 
 
 def accelerated_scoring() -> optax.GradientTransformationExtraArgs:
     """Anderson acceleration: extrapolate the scoring steps to where they would vanish."""
 
-    def update(gradient: PyTree, pairs: Any, params: PyTree = None, **extra: Any) -> Any:
-        plain, step = (
-            flatten(extra["value_fn"].local.natural_step(gradient, 1.0)),
-            extra["value_fn"].last_step,
-        )
+    def update(
+        gradient: PyTree, pairs: _Pairs, params: PyTree = None, *, value_fn: LocalLoss, **_: object
+    ) -> tuple[PyTree, _Pairs]:
+        plain, step = flatten(value_fn.local.natural_step(gradient, 1.0)), value_fn.last_step
         # A long step changes the local coordinates too much for its history to carry over.
         length = jnp.abs(step).max()
         pairs = pairs.after(step, plain, add=length > 0, keep=length <= 2 * _ANDERSON_REACH)
-        ridge = rounding.epsilon(plain.dtype) ** 0.625 * jnp.eye(
-            _ANDERSON_MEMORY, dtype=plain.dtype
-        )
+        identity = jnp.eye(_ANDERSON_MEMORY, dtype=plain.dtype)
+        ridge = rounding.epsilon(plain.dtype) ** 0.625 * identity
         root = jnp.linalg.cholesky(pairs.changes @ pairs.changes.T + ridge)
         mix = jax.scipy.linalg.cho_solve((root, True), pairs.changes @ plain)
         jump = -mix @ (pairs.steps + pairs.changes)
@@ -95,11 +95,14 @@ def quasi_newton() -> optax.GradientTransformationExtraArgs:
         affordable = _VALUES_IN_PAIRS // flatten(params).size
         return _Pairs.empty(params, min(max(affordable, _FEWEST_PAIRS), _MOST_PAIRS))
 
-    def update(tree: PyTree, pairs: Any, params: PyTree = None, **extra: Any) -> Any:
-        gradient, step = flatten(tree), extra["value_fn"].last_step
+    def update(
+        tree: PyTree, pairs: _Pairs, params: PyTree = None, *, value_fn: LocalLoss, **_: object
+    ) -> tuple[PyTree, _Pairs]:
+        gradient, step = flatten(tree), value_fn.last_step
         convex = step @ (gradient - pairs.last) > 0
         near = jnp.abs(gradient).max() <= _FAR
-        _, steps, changes = pairs = pairs.after(step, gradient, add=convex, keep=near)
+        pairs = pairs.after(step, gradient, add=convex, keep=near)
+        steps, changes = pairs.steps, pairs.changes
 
         products = changes @ steps.T
         curvatures = linalg.diagonal(products)  # the changes have length one

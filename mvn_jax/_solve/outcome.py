@@ -1,6 +1,7 @@
 """From where the search ended to a `Fit`."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +12,8 @@ from mvn_jax._gaussian import Gaussian
 from mvn_jax._results import Fit, Maximum
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace
-from mvn_jax._runtime.types import PyTree, Scalar
-from mvn_jax._solve import failures
+from mvn_jax._runtime.types import Array, PyTree, Scalar
+from mvn_jax._solve import causes
 from mvn_jax._solve.local import fixed
 from mvn_jax._solve.loop import History
 from mvn_jax._solve.options import Options
@@ -23,6 +24,9 @@ from mvn_jax.covariance import LowRank
 from mvn_jax.models._base import Estimates
 
 _SAME_MAXIMUM = 1e-6  # nats per row, between the values and as a divergence
+_COUNTS = ("n", "rows_used", "empty_rows", "missing_cells", "steps", "n_parameters")
+# The fields that users do not see keep the precision of the search, for `verify` and `compare`.
+_AS_COMPUTED = ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")
 
 
 class Found(NamedTuple):
@@ -34,124 +38,150 @@ class Found(NamedTuple):
     log_likelihood: Scalar = np.nan
     estimates: Estimates | None = None
     solutions: Solution | None = None  # stacked
-    count: Scalar = 0
-
-    @property
-    def is_accurate(self) -> Scalar:
-        return self.best is not None and self.best.is_accurate
+    count: Scalar = 0  # type: ignore[assignment]
 
 
-def assemble(problem: Problem, found: Found, options: Options) -> tuple[Fit, ValueError | None]:
-    """The fit, and for an eager one that failed, the error that says why."""
-    dataset, model = problem.dataset, problem.model
-    fields = {
-        "n": dataset.n,
-        **dataset.counts._asdict(),
-        "patterns": dataset.patterns,
-        "maxima": (),
-        "_fingerprint": fingerprint(dataset.data, dataset.marginals),
-        "model": model.name,
-        "columns": dataset.columns,
-        "index": None,
-    }
-    if found.best is None:
-        fields |= _never_started(dataset.shape[1], found.status)
-    else:
-        fields |= _estimates(problem, found, options)
+def needs_more_digits(problem: Problem, found: Found) -> bool:
+    """Whether float32 was not enough for rows on an accelerator, which has float64 too."""
+    if problem.is_traced or problem.dataset.finer is None:
+        return False
+    return found.best is None or not found.best.is_accurate
+
+
+def assemble(problem: Problem, found: Found, options: Options, throw: bool) -> Fit:
+    """The fit. An eager one that failed raises the error that says why, if it is to `throw`."""
+    fit = _without_estimates(problem, found.status)
+    if found.best is not None:
+        fit = _with_estimates(fit, problem, found, options)
     if problem.is_traced:
-        return Fit(**fields), None
+        return fit
 
-    for name in ("n", "rows_used", "empty_rows", "missing_cells", "steps", "n_parameters"):
-        whole = float(fields[name]).is_integer() and fields[name] < 2**53
-        fields[name] = int(fields[name]) if whole else float(fields[name])
-    status = fields["status"] = Status(int(fields["status"]))
-    if fields["history"] is not None:
-        fields["history"] = History(*(log[: fields["steps"] + 1] for log in fields["history"]))
+    fit = _in_plain_numbers(fit)
     if found.count > 1:
-        fields["maxima"] = _distinct_maxima(problem, found)
-    error = None
-    if status != Status.CONVERGED:
-        error = failures.explain(problem, Fit(**fields), options)
-    kept = {
-        name: fields.pop(name)
-        for name in ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")
-    }
-    names = {name: fields.pop(name) for name in ("model", "columns", "index")}
-    result = Fit(**problem.home(fields), **kept, **names)
-    if error is not None:
+        fit = dataclasses.replace(fit, maxima=_distinct_maxima(problem, found))
+    kept = {name: getattr(fit, name) for name in _AS_COMPUTED}
+    at_home = problem.home(dataclasses.replace(fit, **dict.fromkeys(kept)))  # type: ignore[arg-type]
+    result = dataclasses.replace(at_home, **kept)
+    if throw and not fit.converged:
+        error = causes.explain(problem, fit, options)
         error.fit = result  # type: ignore[attr-defined]
-    return result, error
+        raise error
+    return result
 
 
-def _estimates(problem: Problem, found: Found, options: Options) -> dict[str, Any]:
+def _without_estimates(problem: Problem, status: Scalar) -> Fit:
+    """What is known even of a fit that never started."""
+    dataset, unknown = problem.dataset, np.full(problem.dataset.shape[1], np.nan)
+    return Fit(
+        params=None,
+        log_likelihood=unknown[0],
+        n_parameters=0,
+        status=status,
+        steps=0,
+        gradient_norm=unknown[0],
+        tolerance=unknown[0],
+        history=None,
+        n=dataset.n,
+        rows_used=dataset.counts.rows_used,
+        empty_rows=dataset.counts.empty_rows,
+        missing_cells=dataset.counts.missing_cells,
+        patterns=dataset.patterns,
+        maxima=(),
+        _mean=fixed(unknown),
+        _covariance=LowRank(unknown[:, None], unknown),
+        _slopes=None,
+        _boundary=np.zeros(0, bool),
+        _flat=0,
+        _saturated=None,
+        _fingerprint=fingerprint(dataset.data, dataset.marginals),
+        _model=None,
+        _point=None,
+        model=problem.model.name,
+        columns=dataset.columns,
+        index=None,
+    )
+
+
+def _with_estimates(fit: Fit, problem: Problem, found: Found, options: Options) -> Fit:
     assert found.best is not None and found.estimates is not None
     model, best, progress = problem.model, found.best, found.best.progress
-    xp, estimates, log_likelihood = (
-        namespace(found.status, found.params),
-        found.estimates,
-        found.log_likelihood,
+    estimates, log_likelihood = found.estimates, found.log_likelihood
+    xp = namespace(found.status, found.params)
+
+    # Even a maximum can have estimates that are not finite: loadings relative to one of zero.
+    is_finite = xp.stack([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(estimates.named)])
+    is_spoilt = (found.status == Status.CONVERGED.value) & ~is_finite.all()
+    status = xp.where(is_spoilt, Status.NON_FINITE.value, found.status)
+    if problem.is_traced:  # nothing can be raised there, so no number may pass for an estimate
+        factor = xp.where(status == Status.CONVERGED.value, 1, np.nan).astype(problem.dtype)
+        estimates, log_likelihood = _times(factor, (estimates, log_likelihood))
+
+    frozen_model, frozen_data = constant((model, problem.data))
+    identified = best.free.sum(dtype=np.int32) - best.flat
+    return dataclasses.replace(
+        fit,
+        params=estimates.named,
+        log_likelihood=log_likelihood,
+        n_parameters=xp.minimum(identified, frozen_model.landscape(frozen_data).most_identified),
+        status=status,
+        steps=progress.steps,
+        gradient_norm=progress.gradient_norm,
+        tolerance=progress.tolerance,
+        history=progress.history if options.method.history_length else None,
+        _mean=estimates.mean,
+        _covariance=estimates.covariance,
+        _slopes=estimates.slopes,
+        _boundary=best.boundary,
+        _flat=best.flat,
+        _saturated=frozen_model.saturated(frozen_data),
+        _model=model,
+        _point=found.params,
+        index=_row_labels(problem),
     )
-    # Such as loadings relative to a first one that is zero.
-    finite = xp.stack([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(estimates.named)]).all()
-    status = xp.where((found.status == 0) & ~finite, Status.NON_FINITE.value, found.status)
-    if problem.is_traced:  # a product, so that the derivatives are NaN too
-        factor = xp.where(status == 0, 1, np.nan).astype(problem.dtype)
-        estimates, log_likelihood = jax.tree.map(
-            lambda leaf: (
-                leaf * factor if xp.issubdtype(xp.result_type(leaf), xp.floating) else leaf
-            ),
-            (estimates, log_likelihood),
-        )
-    has_own_rows = model.has_own_rows() and problem.dataset.index is not None
-    return {
-        "params": estimates.named,
-        "log_likelihood": log_likelihood,
-        "n_parameters": xp.minimum(
-            best.free.sum(dtype=np.int32) - best.flat, model.most_identified()
-        ),
-        "status": status,
-        "steps": progress.steps,
-        "gradient_norm": progress.gradient_norm,
-        "tolerance": progress.tolerance,
-        "history": progress.history if options.method.history_length else None,
-        "_mean": estimates.mean,
-        "_covariance": estimates.covariance,
-        "_slopes": estimates.slopes,
-        "_boundary": best.boundary,
-        "_flat": best.flat,
-        "_saturated": constant(model).saturated(constant(problem.data)),
-        "_model": model,
-        "_point": found.params,
-        "index": Index(problem.dataset.index) if has_own_rows else None,
-    }
 
 
-def _never_started(d: int, status: Scalar) -> dict[str, Any]:
-    nan = np.full(d, np.nan)
-    numbers = dict.fromkeys(("log_likelihood", "gradient_norm", "tolerance"), nan[0])
-    nothing = dict.fromkeys(("params", "history", "_slopes", "_saturated", "_model", "_point"))
-    estimates = {
-        "_mean": fixed(nan),
-        "_covariance": LowRank(nan[:, None], nan),
-        "_boundary": nan[:0] > 0,
-    }
-    counts = dict.fromkeys(("steps", "n_parameters", "_flat"), 0)
-    return numbers | nothing | estimates | counts | {"status": status}
+def _times(factor: Array, tree: PyTree) -> PyTree:
+    """Each of its floats. Unlike a `where`, a product makes the derivatives NaN too."""
+    xp = namespace(factor, tree)
+
+    def times(leaf: Array) -> Array:
+        return leaf * factor if xp.issubdtype(xp.result_type(leaf), xp.floating) else leaf
+
+    return jax.tree.map(times, tree)
+
+
+def _row_labels(problem: Problem) -> Index | None:
+    """Those of the data, if the estimates belong to their rows, in their order."""
+    needs, dataset = problem.model.needs(), problem.dataset
+    has_own_rows = needs.design is not None or needs.own_rows(dataset.shape[1])
+    return Index(dataset.index) if has_own_rows and dataset.index is not None else None
+
+
+def _in_plain_numbers(fit: Fit) -> Fit:
+    """With Python's numbers for the counts, a `Status` for its code, and no padding."""
+    counts: dict[str, Scalar] = {}
+    for name in _COUNTS:
+        count = float(getattr(fit, name))
+        counts[name] = int(count) if count.is_integer() and count < 2**53 else count
+    history = fit.history and History(*(log[: counts["steps"] + 1] for log in fit.history))
+    return dataclasses.replace(fit, status=Status(int(fit.status)), history=history, **counts)
 
 
 def _distinct_maxima(problem: Problem, found: Found) -> tuple[Maximum, ...]:
     assert found.solutions is not None
-    values, n = found.solutions.progress.value, problem.data.n
+    solutions, n = found.solutions, problem.data.n
+    losses = solutions.progress.value
     maxima: list[Maximum] = []
-    for start in sorted(np.flatnonzero(found.solutions.converged), key=values.__getitem__):
-        estimates = problem.model.estimates(control.pick(found.solutions.progress.params, start))
+    for start in sorted(np.flatnonzero(solutions.converged), key=lambda start: losses[start]):
+        estimates = problem.model.estimates(control.pick(solutions.progress.params, start))
         here = Gaussian.of(estimates.mean(), estimates.covariance, problem.dataset.columns)
-        same = max(_SAME_MAXIMUM, 100 * found.solutions.progress.noise[start])
+        same = max(_SAME_MAXIMUM, 100 * solutions.progress.noise[start])
         for place, peak in enumerate(maxima):
-            is_level = peak.log_likelihood / n + values[start] < same
-            if is_level and (found.solutions.flat[start] or peak.gaussian.kl(here).mean() < same):
+            is_level = peak.log_likelihood / n + losses[start] < same
+            # Along a flat direction, two ends of one ridge can be far apart.
+            if is_level and (solutions.flat[start] or peak.gaussian.kl(here).mean() < same):
                 maxima[place] = peak._replace(starts=peak.starts + 1)
                 break
         else:
-            maxima.append(Maximum(-values[start] * n, here, 1))
+            maxima.append(Maximum(-losses[start] * n, here, starts=1))
     return tuple(maxima)

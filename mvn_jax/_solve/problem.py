@@ -5,9 +5,11 @@ computes. An eager call on host data runs in float64 on the CPU, whether or not 
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -37,9 +39,9 @@ SAMPLE_VALUES = 200_000  # in the evenly spaced rows of the independent run, and
 class Given(NamedTuple):
     """The arguments that say what the data are."""
 
-    data: Any
-    weights: Any
-    mask: Any
+    data: object
+    weights: object
+    mask: object
 
     def dataset(
         self,
@@ -56,11 +58,11 @@ class Given(NamedTuple):
                 )
             self.data.check_serves(needs)
             return self.data
-        source = Source(*self, needs.covariates, needs.design, columns)
+        source = Source(self.data, self.weights, self.mask, needs.covariates, needs.design, columns)
         if traced:
             return traced_dataset_of(source, needs)
         with placement.host_float64():
-            return dataset_of(source, needs, SAMPLE_VALUES * sample, tap)
+            return dataset_of(source, needs, SAMPLE_VALUES if sample else 0, tap)
 
 
 class Problem(NamedTuple):
@@ -69,10 +71,10 @@ class Problem(NamedTuple):
     dataset: Dataset
     point: PyTree  # where to start, or what to examine
     is_traced: bool
-    device: Any
+    device: jax.Device
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.data.values.dtype
 
     @contextlib.contextmanager
@@ -89,7 +91,7 @@ class Problem(NamedTuple):
 
 @plain_rules
 def prepare(
-    data: Any, model: Model | None = None, *, weights: Any = None, mask: Any = None
+    data: object, model: Model | None = None, *, weights: object = None, mask: object = None
 ) -> Dataset:
     """Read and reduce `data` once, for several calls of `fit`, `verify` and `standard_errors`.
 
@@ -107,7 +109,7 @@ def prepare(
     return Given(data, weights, mask).dataset(needs, traced=False, sample=True)
 
 
-def checked_objective(shrinkage: Scalar | str, reml: bool = False) -> Objective:
+def checked_objective(shrinkage: Scalar, reml: bool = False) -> Objective:
     """A traced strength cannot be refused, and becomes NaN if it is out of range."""
     if not isinstance(reml, bool | np.bool_):
         raise TypeError(f"reml must be True or False, not {reml!r}")
@@ -129,7 +131,7 @@ def checked_objective(shrinkage: Scalar | str, reml: bool = False) -> Objective:
 def pose(
     given: Given,
     model: Model | None,
-    init: Any,
+    init: PyTree,
     also: PyTree,
     sample: bool = False,
     objective: Objective = LIKELIHOOD,
@@ -137,7 +139,7 @@ def pose(
     """The problem of a fit. `also` are further arguments, which may be traced."""
     model = _checked(model)
     traced = is_staging() or is_traced((given, init, also, objective))
-    if not traced:
+    if not traced:  # but what the model closes over may still be
         with placement.host_float64():
             bound = model.bound(init, np.float64)
         traced = is_traced(bound)
@@ -154,17 +156,21 @@ def pose(
         if not traced and dtype != np.float64:
             bound = model.bound(init, dtype)
         bound = objective.applied(bound.adapted(dataset), dataset, dtype)
-        init = bound.initial(init if traced else _on_host(init), dataset.columns)
-        return _finished(problem._replace(model=bound, point=init), dtype)
+        if not traced and isinstance(init, Fit | Gaussian):
+            init = placement.to_host(init)
+        point = bound.initial(init, dataset.columns)
+        return _finished(problem._replace(model=bound, point=point), dtype)
 
 
-def pose_at(given: Given, at: Fit | Gaussian, every_row: bool = False, **reading: Any) -> Problem:
+def pose_at(
+    given: Given, at: Fit | Gaussian, every_row: bool = False, sample: bool = False, tap: Tap = None
+) -> Problem:
     """The problem of examining estimates. An eager call takes the highest precision there is."""
     if not isinstance(at, Fit | Gaussian):
         raise TypeError(f"expected a Fit or a Gaussian, not {type(at).__name__}")
     traced = is_staging() or is_traced((given, at))
     if isinstance(at, Gaussian):
-        return _pose_at_gaussian(given, at, traced, reading)
+        return _pose_at_gaussian(given, at, traced, sample, tap)
     if np.ndim(at.status):
         raise ValueError(
             "this is a batch of fits; use jax.vmap, or jax.tree.map(lambda a: a[i], fits)"
@@ -173,7 +179,7 @@ def pose_at(given: Given, at: Fit | Gaussian, every_row: bool = False, **reading
         raise NoMaximumError(f"the fit has no estimates to check; its status is '{at.status}'")
     model, point = (at._model, at._point) if traced else placement.to_host((at._model, at._point))
     needs = model.needs()._replace(own_rows=always) if every_row else model.needs()
-    dataset = given.dataset(needs, traced, at.columns, **reading).finest()
+    dataset = given.dataset(needs, traced, at.columns, sample, tap).finest()
     _check_match(dataset, at)
     problem = Problem(model, dataset.data, dataset, point, traced, dataset.place)
     with problem.scope():
@@ -182,7 +188,7 @@ def pose_at(given: Given, at: Fit | Gaussian, every_row: bool = False, **reading
         data = dataset.data
         if is_traced((ours, theirs)) or not np.array_equal(ours, theirs):
             data = shifted(data, ours - theirs)
-        model = model.replace(marginals=dataset.marginals._replace(anchor=ours))
+        model = dataclasses.replace(model, marginals=dataset.marginals._replace(anchor=ours))
         return _finished(problem._replace(model=model, data=data), dataset.dtype(traced))
 
 
@@ -193,26 +199,27 @@ def obstacle(model: Bound, data: Data) -> Scalar:
     return xp.where(unfit, Status.NON_FINITE.value, model.obstacle(data)).astype(np.int32)
 
 
-def _pose_at_gaussian(given: Given, at: Gaussian, traced: bool, reading: dict[str, Any]) -> Problem:
+def _pose_at_gaussian(given: Given, at: Gaussian, traced: bool, sample: bool, tap: Tap) -> Problem:
     if at.structure.batch_shape or at.mean.ndim > 2:
         raise ValueError("this is a batch of Gaussians; use jax.vmap, or pick one")
     at = at if traced else placement.to_host(at)
-    model = models.unstructured(mean=at.mean if at.mean.ndim == 2 else None).bound(None, None)
-    dataset = given.dataset(model.needs(), traced, at.columns, **reading).finest()
+    known_mean = at.mean if at.mean.ndim == 2 else None
+    model = models.unstructured(mean=known_mean).bound(None, np.float64)
+    dataset = given.dataset(model.needs(), traced, at.columns, sample, tap).finest()
     _check_match(dataset, at)
     problem = Problem(model, dataset.data, dataset, None, traced, dataset.place)
     with problem.scope():
         model = model.adapted(dataset)
-        point = model.start(dataset.data, model.initial(at, dataset.columns), False)
+        point = model.start(dataset.data, model.initial(at, dataset.columns), may_climb=False)
         return _finished(problem._replace(model=model, point=point), dataset.dtype(traced))
 
 
-def _finished(problem: Problem, dtype: Any) -> Problem:
+def _finished(problem: Problem, dtype: np.dtype) -> Problem:
     data = with_sums(problem.model.prepared(problem.data))
     data = data.differentiable() if problem.is_traced else data
-    model = problem.model.replace(marginals=cast(problem.model.marginals, dtype))
+    model = dataclasses.replace(problem.model, marginals=cast(problem.model.marginals, dtype))
     data, point = cast((data, problem.point), dtype)
-    return problem._replace(model=model, data=placement.aligned(data), point=point)
+    return problem._replace(model=model, data=data, point=point)
 
 
 def _check_match(dataset: Dataset, at: Fit | Gaussian) -> None:
@@ -225,11 +232,7 @@ def _check_match(dataset: Dataset, at: Fit | Gaussian) -> None:
     labels.check_same_rows(fit=at.index and at.index.labels, data=dataset.index)
 
 
-def _checked(model: Any) -> Model:
+def _checked(model: object) -> Model:
     if not isinstance(model, Model | None):
         raise TypeError(f"model must be a Model, such as mvn.models.diagonal(), not {model!r}")
     return model or models.unstructured()
-
-
-def _on_host(init: Any) -> Any:
-    return placement.to_host(init) if isinstance(init, Fit | Gaussian) else init

@@ -19,27 +19,31 @@ from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.programs import numpy_or_program, program
 from mvn_jax._runtime.types import Array, PyTree, Scalar, Vector
+from mvn_jax._solve.local import GaussianOf
 from mvn_jax._solve.loop import Progress
-from mvn_jax._solve.metric import Gaussian
 from mvn_jax._status import Status
+from mvn_jax.models._base import Bound
 
 _ROUNDING_ONLY = 2  # a spread of less than this, in units of the rounding, is none
 _ROUNDINGS_IN_A_COVARIATE = 4
 
 
-def judged(
-    end: Progress, gaussian: Gaussian, data: Data, stored: Marginals, *, is_ours: bool
-) -> Scalar:
+def judged(end: Progress, model: Bound, data: Data, *, is_ours: bool) -> Scalar:
     """The status of a climb. If it ran into a singular covariance, the data say what that means."""
+    xp = namespace(end)
+    if model.landscape(data).is_bounded:
+        has_collapsed = end.status == Status.NO_MAXIMUM.value
+        return xp.where(has_collapsed, Status.PRECISION_LIMIT.value, end.status).astype(np.int32)
+
     suspicious = [Status.NO_MAXIMUM, Status.PRECISION_LIMIT]
     if is_ours:  # a user's optimizer may break down of itself
         suspicious += [Status.NON_FINITE, Status.STALLED]
     is_suspicious = (end.status == np.array(suspicious, np.int32)).any()
-    has_started = namespace(end.value).isfinite(end.value)
+    has_started = xp.isfinite(end.value)
 
     def look_at_data(status: Scalar) -> Scalar:
         evaluate = program(_reached, to_numpy=namespace(data) is np)  # beside the rows
-        return _status(status, evaluate(gaussian, end.params, data), data, stored)
+        return _status(status, evaluate(model.gaussian, end.params, data), data, model.marginals)
 
     return control.when(is_suspicious & has_started, look_at_data, end.status)
 
@@ -52,7 +56,7 @@ class _Reached(NamedTuple):
     sensitivity: Float[Array, "#m d"]  # one over the spread that the other columns leave to each
 
 
-def _reached(gaussian: Gaussian, params: PyTree, data: Data) -> _Reached:
+def _reached(gaussian: GaussianOf, params: PyTree, data: Data) -> _Reached:
     mean, covariance = gaussian(params, data)
     d = data.values.shape[1]
     spread = jnp.sqrt(covariance.diagonal()).reshape(-1, d).mean(axis=0)
@@ -114,9 +118,10 @@ def _suspects(
     """
     # A column with only a small part in the singular combination still stands far above the rest.
     cells = growth >= growth.max() ** 0.25
-    columns, rows = cells.any(axis=0), cells.any(axis=1) & (data.weights != 0)
+    xp = namespace(cells, data)
+    columns, rows = xp.any(cells, axis=0), cells.any(axis=1) & (data.weights != 0)
     if data.mask is None:
-        return namespace(columns).ones_like(columns), rows
+        return xp.ones_like(columns), rows
     rows &= (data.mask | ~columns).all(axis=1)
     seen_throughout = (data.mask | ~rows[:, None]).all(axis=0) & rows.any()
     return columns | seen_throughout, rows

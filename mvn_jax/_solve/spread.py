@@ -16,25 +16,21 @@ _MOST_DENSE_COLUMNS = 2000  # for which a structure's errors are written out as 
 @program
 def spread_along(
     model: Bound, local: Local, steps: Float[Array, "k size"], *, with_moments: bool = True
-) -> tuple[Array | None, Array | None, PyTree]:
+) -> tuple[PyTree, PyTree, PyTree]:
     """The root sum of squares of the change in (mean, cov, params) along each step."""
 
     def outputs(step: Flat) -> PyTree:
         named, mean, covariance, _ = model.estimates(local.moved(step).params)
         if not with_moments:
             return None, None, named
-        return (
-            mean(),
-            covariance.dense() if covariance.width <= _MOST_DENSE_COLUMNS else None,
-            named,
-        )
+        cov = covariance.dense() if covariance.width <= _MOST_DENSE_COLUMNS else None
+        return mean(), cov, named
 
     values, change = jax.linearize(outputs, local.here(model, steps))
 
     def add(index: Array, total: PyTree) -> PyTree:
-        return jax.tree.map(
-            _hypot, total, change(control.varying_like(steps[index], (model, local)))
-        )
+        step = control.varying_like(steps[index], (model, local))
+        return jax.tree.map(_hypot, total, change(step))
 
     return control.fori_loop(len(steps), add, jax.tree.map(jnp.zeros_like, values))
 
@@ -52,4 +48,6 @@ def pulled_back(model: Bound, local: Local, slopes: PyTree) -> Float[Array, "k s
     def named(step: Flat) -> PyTree:
         return model.estimates(local.moved(step).params).named
 
-    return jax.vmap(jax.vjp(named, local.here(model, slopes))[1])(slopes)[0]
+    _, pull_back = jax.vjp(named, local.here(model, slopes))
+    (gradients,) = jax.vmap(pull_back)(slopes)
+    return gradients

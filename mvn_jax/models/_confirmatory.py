@@ -5,7 +5,6 @@ can come to rest at a singular one.
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from jax.tree_util import Partial
@@ -16,13 +15,13 @@ from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Names, Vector
 from mvn_jax._solve.metric import RADIUS
 from mvn_jax.covariance import LowRank, Structure
-from mvn_jax.models._built_in import Family, Frame, Pilot
 from mvn_jax.models._factor import (
     WEAK_INFORMATION,
     Factored,
     covariance_of,
     unique_frame,
 )
+from mvn_jax.models._family import CovarianceOf, Family, Frame, Pilot
 from mvn_jax.models._patterns import Pattern
 
 Params = tuple[Array, Array, Vector]  # A, T and s
@@ -34,6 +33,8 @@ _POWER_STEPS = 8  # toward each factor's first principal axis, which is all that
 class Confirmatory(Factored):
     pattern: Pattern
     markers: Pattern | None = None  # the loading that is one in each factor; by default its first
+
+    can_vanish = ("unique_variances", "factor_cov")
 
     @property
     def name(self) -> str:
@@ -52,7 +53,7 @@ class Confirmatory(Factored):
         identity = xp.eye(pattern.shape[1], dtype=dtype)
         return 0.6 * pilot.spread[:, None] * axes, identity, 0.7 * pilot.spread
 
-    def covariance(self, d: int) -> Callable[[Params], Structure]:
+    def covariance(self, d: int) -> CovarianceOf:
         return Partial(_covariance)
 
     def frame(self, params: Params, marginals: Marginals) -> Frame:
@@ -102,8 +103,9 @@ class Confirmatory(Factored):
         }
         return named, LowRank(loadings @ root, unique**2)
 
-    def boundary_names(self, columns: list[str]) -> list[str]:
-        return [*columns, "factor_cov"]
+    def labels(self, columns: Names) -> dict[str, tuple[Names, ...]]:
+        factors = self.pattern.columns
+        return {"loadings": (columns, factors), "factor_cov": (factors, factors)}
 
 
 def _covariance(params: Params) -> Structure:

@@ -5,35 +5,35 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
+from jax.tree_util import Partial, PyTreeDef
+from jax.typing import DTypeLike
 
-from mvn_jax._arrays.wording import entry_names
+from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.likelihood import Data
-from mvn_jax._data.marginals import with_sums
+from mvn_jax._data.marginals import Marginals, with_sums
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS, Needs
 from mvn_jax._kernels import rounding
 from mvn_jax._runtime import control
-from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.modes import constant, host_copy, namespace
 from mvn_jax._runtime.programs import in_place, program
-from mvn_jax._runtime.reuse import Optimizer
-from mvn_jax._runtime.snapshot import Snapshot
-from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector, pytree, static
+from mvn_jax._runtime.reuse import Snapshot
+from mvn_jax._runtime.types import Array, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve import metric, optimizers
-from mvn_jax._solve.local import Flat, Local, Rounding, fixed, flatten, unflatten
+from mvn_jax._solve.landscape import Landscape
+from mvn_jax._solve.local import Flat, GaussianOf, Local, Rounding, fixed, flatten, unflatten
 from mvn_jax._solve.loop import Limits, begin
 from mvn_jax._solve.search import ascend
+from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure, as_structure
-from mvn_jax.models._base import (
-    Bound,
-    Estimates,
-    rounding_at,
-)
+from mvn_jax.models._base import Bound, Estimates, Init, rounding_at
+
+Builder = Callable[[PyTree], tuple[PyTree, PyTree]]  # from parameters to (mean, cov)
 
 _NEAR = 3.0  # as a ratio of spreads, and in standard deviations; also the ratio between stages
 _MOST_STAGES, _STEPS_IN_A_STAGE, _ROUGHLY = 40, 50, 0.03
@@ -55,7 +55,7 @@ class Model:
 
     name = "custom"
 
-    def __init__(self, build: Callable[[PyTree], tuple[Any, Any]], init: PyTree) -> None:
+    def __init__(self, build: Builder, init: PyTree) -> None:
         if not callable(build):
             raise TypeError("Model(build, init) takes a function from parameters to (mean, cov)")
         self.build, self.init = build, init
@@ -67,34 +67,33 @@ class Model:
         """The same covariance about a mean of zero."""
         return Model(functools.partial(_without_mean, self.build), self.init)
 
-    def bound(self, init: Any, dtype: Any) -> Bound:
+    def bound(self, init: PyTree, dtype: DTypeLike) -> Bound:
         """The model as it is now, with the arrays that it reads as leaves."""
         params = self.init if init is None else getattr(init, "params", init)  # a Fit will do
         if hasattr(params, "scale_tril") or params is None:
             raise TypeError("for a Model of your own, init= takes parameters, not a Gaussian")
-        xp = jnp if is_traced(params) else np
-        params = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), params)
+        params = jax.tree.map(lambda leaf: host_copy(leaf, dtype), params)
         if not sum(leaf.size for leaf in jax.tree.leaves(params)):
             raise ValueError("the model has no parameters; use log_likelihood to evaluate it")
         snapshot = Snapshot(self.build, params)
         if not isinstance(snapshot.results, tuple | list) or len(snapshot.results) != 2:
             raise TypeError("build(params) must return the pair (mean, cov)")
-        return Custom(Build(snapshot.take_constants(), snapshot, 0), flatten(params))
+        return UserDefined(Build(snapshot.take_constants(), snapshot, d=0), flatten(params))
 
 
 @pytree
 class Build:
     """The user's function of a flat vector, with its results in their usual shapes."""
 
-    constants: list[Any]
+    constants: list[Array]
     snapshot: Snapshot = static()
-    d: int = static()
+    d: int = static()  # once the data have told it
 
     def __call__(self, params: Flat) -> tuple[Array, Structure]:
         mean, cov = self.snapshot(self.constants, unflatten(params, self.snapshot.params))
         return _shaped(mean, cov, self.d, params.dtype)
 
-    def shapes(self, d: int) -> tuple[Any, Structure]:
+    def shapes(self, d: int) -> tuple[jax.ShapeDtypeStruct, Structure]:
         leaves, structure = jax.tree.flatten(self.snapshot.results)
         return _shapes(structure, tuple(leaves), d, self.snapshot.dtype)
 
@@ -108,17 +107,13 @@ class Guide(NamedTuple):
 
 
 @pytree
-class Custom(Bound):
+class UserDefined(Bound):
     build: Build
-    first: Flat
-    marginals: Any = None  # these two until it is `adapted`
-    guide: Any = None
+    first: Flat  # the parameters to start from
+    marginals: Marginals = None  # type: ignore[assignment]
+    guide: Guide = None  # type: ignore[assignment]
 
     name = Model.name
-
-    @property
-    def gaussian(self) -> Callable[[Flat, Data], tuple[Array, Structure]]:
-        return Partial(_gaussian, self.build, self.marginals.anchor, self.guide)
 
     def needs(self) -> Needs:
         def own_rows(d: int) -> bool:
@@ -129,8 +124,9 @@ class Custom(Bound):
         is_dense = not hasattr(cov, "log_det") and np.ndim(cov) > 1
         return Needs(own_rows, MOST_DENSE_COLUMNS, is_dense, padded=operator.not_)
 
-    def adapted(self, dataset: Any) -> Self:
-        (n, d), (mean, covariance) = dataset.shape, self.build.shapes(dataset.shape[1])
+    def adapted(self, dataset: Dataset) -> Self:
+        n, d = dataset.shape
+        mean, covariance = self.build.shapes(d)
         found = (*covariance.batch_shape, covariance.width, covariance.width)
         if mean.shape not in [(d,), (n, d)] or found not in [(d, d), (n, d, d)]:
             raise ValueError(
@@ -145,45 +141,49 @@ class Custom(Bound):
     def obstacle(self, data: Data) -> Scalar:
         return (self.marginals.share <= 0).any() * Status.NO_MAXIMUM.value
 
-    def constant_columns(self, data: Data) -> Array:
-        return (self.marginals.spread <= self.marginals.finest) & (self.marginals.rows > 1)
-
-    def initial(self, init: Any, columns: Names) -> None:
-        return None  # it is `first` already
-
-    def start(self, data: Data, init: None, may_climb: Scalar) -> Flat:
+    def start(self, data: Data, init: Init | None, may_climb: Scalar) -> Flat:
         """`first`, brought to the scale and the place of the data.
 
         From a start in the wrong units, a plain climb spends the covariance on the misfit of the
         mean or of one column, and strands there. So the covariance first follows the data from the
         start's units to their own, with the mean left out of it. Then the mean moves.
         """
-        xp, (anchor, _, spread, *_) = namespace(self.first, self.marginals), self.marginals
-        there = _look(self.build, self.first, data, self.marginals.finest)
-        log_ratios = xp.where(spread > 0, xp.log(there.spread / spread), 0)
+        xp, marginals = namespace(self.first, self.marginals), self.marginals
+        there = _look(self.build, self.first, data, marginals.finest)
+        log_ratios = xp.where(marginals.spread > 0, xp.log(there.spread / marginals.spread), 0)
         distance = xp.abs(log_ratios).max() / math.log(_NEAR)
         stages = xp.minimum(xp.ceil(distance), _MOST_STAGES)
-        far = (distance > 1) | (
-            xp.abs(there.average - anchor) > _NEAR * xp.maximum(spread, there.spread)
-        ).any()
-        far &= xp.isfinite(distance) & (self.marginals.rows >= _FEWEST_ROWS) & may_climb
 
-        def stage(state: Any) -> Any:
+        reach = _NEAR * xp.maximum(marginals.spread, there.spread)
+        is_far = (distance > 1) | (xp.abs(there.average - marginals.anchor) > reach).any()
+        can_follow = xp.isfinite(distance) & (marginals.rows >= _FEWEST_ROWS) & may_climb
+
+        # Of the stages that are `left`, the last is for the mean and the others for the covariance.
+        def stage(state: tuple[Scalar, Flat]) -> tuple[Scalar, Flat]:
             left, params = state
-            units = xp.exp(log_ratios * xp.maximum(left, 0) / xp.maximum(stages, 1))
-            held = _look(self.build, params, data, self.marginals.finest).covariance
-            guided = self.replace(guide=Guide(left >= 0, left < 0, held))
-            limits = Limits(params.dtype.type(_ROUGHLY), np.int32(_STEPS_IN_A_STAGE), np.False_)
-            optimizer = Optimizer.ours(self.optimizer(data))
-            start = begin(params, optimizer, None, 0)
-            reached = ascend(guided, _rescaled(data, units), start, limits, optimizer)
-            return left - 1, control.choose(xp.isfinite(reached.value), reached.params, params)
+            units = xp.exp(log_ratios * xp.maximum(left - 2, 0) / xp.maximum(stages, 1))
+            return left - 1, self._climbed(params, data, units, holds_mean=left > 1)
 
-        left = xp.where(far, stages - 1, -2).astype(self.first.dtype)
-        return control.repeat(lambda state: state[0] >= -1, stage, (left, self.first))[1]
+        left = xp.where(is_far & can_follow, stages + 1, 0).astype(self.first.dtype)
+        _, params = control.repeat(lambda state: state[0] > 0, stage, (left, self.first))
+        return params
+
+    def _climbed(self, params: Flat, data: Data, units: Vector, holds_mean: Scalar) -> Flat:
+        """Roughly, on the data in other units, with either the mean or the covariance held."""
+        covariance = _look(self.build, params, data, self.marginals.finest).covariance
+        guided = dataclasses.replace(self, guide=Guide(holds_mean, ~holds_mean, covariance))
+        limits = Limits(params.dtype.type(_ROUGHLY), np.int32(_STEPS_IN_A_STAGE), np.False_)
+        optimizer = Optimizer.ours(optimizers.quasi_newton)
+        start = begin(params, optimizer, None, 0)
+        end = ascend(guided, _rescaled(data, units), start, limits, optimizer)
+        return control.choose(namespace(end.value).isfinite(end.value), end.params, params)
+
+    @property
+    def gaussian(self) -> GaussianOf:
+        return Partial(_gaussian, self.build, self.marginals.anchor, self.guide)
 
     def local(self, params: Flat, data: Data) -> Local:
-        exact = not self.is_rough(data)
+        exact = not self.landscape(data).is_rough
         eps = max(rounding.epsilon(params.dtype), rounding.epsilon(self.build.snapshot.dtype))
         found = metric.coordinates(self.gaussian, params, data, exact, eps)
         noise, singularity = _look(self.build, params, data, self.marginals.finest).rounding
@@ -199,41 +199,30 @@ class Custom(Bound):
             exact=exact,
         )
 
-    def is_rough(self, data: Data) -> bool:
-        rows = data.values.shape[0] if self.build.shapes(self.build.d)[0].ndim > 1 else 0
-        return not metric.is_cheap(self.first.shape[-1], (rows + 16) * self.build.d)
-
-    def optimizer(self, data: Data) -> Any:
-        return optimizers.quasi_newton
+    def landscape(self, data: Data) -> Landscape:
+        mean, _ = self.build.shapes(self.build.d)
+        rows = data.values.shape[0] if mean.ndim > 1 else 0
+        is_cheap = metric.is_cheap(self.first.shape[-1], (rows + 16) * self.build.d)
+        return Landscape(is_rough=not is_cheap)
 
     def estimates(self, params: Flat) -> Estimates:
         mean, covariance = _evaluate(self.build, params)
         return Estimates(unflatten(params, self.build.snapshot.params), fixed(mean), covariance)
 
-    def undefined(self, free: Array) -> PyTree:
-        return unflatten(~free, self.build.snapshot.params)
 
-    def at_boundary(self, named: PyTree, boundary: Array) -> PyTree:
-        return unflatten(boundary, named)
-
-    def boundary_names(self, named: PyTree, columns: Names) -> list[str]:
-        return entry_names(named)
+def _without_mean(build: Builder, params: PyTree) -> tuple[float, PyTree]:
+    _, cov = build(params)
+    return 0.0, cov
 
 
-def _without_mean(build: Callable[[PyTree], tuple[Any, Any]], params: PyTree) -> tuple[float, Any]:
-    return 0.0, build(params)[1]
+def _shaped(mean: PyTree, cov: PyTree, d: int, dtype: DTypeLike) -> tuple[Array, Structure]:
+    def as_floats(leaf: Array) -> Array:
+        """But a structure of the user's own may hold indices."""
+        is_index = not jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return leaf if is_index and not isinstance(cov, Structure) else jnp.asarray(leaf, dtype)
 
-
-def _shaped(mean: Any, cov: Any, d: int, dtype: Any) -> tuple[Array, Structure]:
-    def floats(leaf: Any) -> Any:
-        is_index = hasattr(cov, "log_det") and not isinstance(cov, Structure)
-        is_index = is_index and not jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return leaf if is_index else jnp.asarray(leaf, dtype)
-
-    mean, cov = (
-        jnp.asarray(mean, dtype),
-        jax.tree.map(floats, cov) if hasattr(cov, "log_det") else floats(cov),
-    )
+    mean = jnp.asarray(mean, dtype)
+    cov = jax.tree.map(as_floats, cov) if hasattr(cov, "log_det") else jnp.asarray(cov, dtype)
     if mean.ndim == 0:
         mean = jnp.broadcast_to(mean, (d,))
     if d == 1:  # a vector then runs along the rows
@@ -245,10 +234,11 @@ def _shaped(mean: Any, cov: Any, d: int, dtype: Any) -> tuple[Array, Structure]:
 
 
 @functools.lru_cache(64)
-def _shapes(structure: Any, leaves: Any, d: int, dtype: Any) -> tuple[Any, Structure]:
-    return jax.eval_shape(
-        lambda pair: _shaped(pair[0], pair[1], d, dtype), structure.unflatten(leaves)
-    )
+def _shapes(
+    structure: PyTreeDef, leaves: tuple[jax.ShapeDtypeStruct, ...], d: int, dtype: DTypeLike
+) -> tuple[jax.ShapeDtypeStruct, Structure]:
+    mean, cov = structure.unflatten(leaves)
+    return jax.eval_shape(functools.partial(_shaped, d=d, dtype=dtype), mean, cov)
 
 
 def _gaussian(

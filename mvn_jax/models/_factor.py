@@ -4,8 +4,8 @@ The unique variances are squares, so that one can come to rest at zero, which is
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,12 +16,12 @@ from mvn_jax._data.marginals import Marginals
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Names, Scalar, Vector
+from mvn_jax._solve.landscape import Landscape, Noise
 from mvn_jax._solve.metric import RADIUS
-from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
 from mvn_jax.covariance import Dense, LowRank, Structure
 from mvn_jax.covariance._base import CoarseCholesky
-from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot
+from mvn_jax.models._family import CovarianceOf, Family, Frame, Pilot
 
 Factors = tuple[Array, Vector]  # F and s
 
@@ -40,18 +40,16 @@ class Factored(Family):
     wide = 4000
     is_dense = False
 
-    def most_starts(self, data: Data) -> int:
-        cheap = data.values.shape[1] <= _CHEAP_COLUMNS and data.values.size <= _CHEAP_VALUES
-        return _MOST_STARTS if cheap else 1
-
-    def may_have_better_maxima(self, model: BuiltIn, data: Data, first: Solution) -> Scalar:
-        failed = first.progress.status != Status.CONVERGED.value
-        return first.boundary.any() | (failed & (first.progress.status != Status.NO_MAXIMUM.value))
+    def landscape(self, data: Data, pilot: Callable[[], Pilot]) -> Landscape:
+        is_cheap = data.values.shape[1] <= _CHEAP_COLUMNS and data.values.size <= _CHEAP_VALUES
+        return Landscape(most_starts=_MOST_STARTS if is_cheap else 1, leaves_doubt=_ended_badly)
 
 
 @dataclasses.dataclass(frozen=True)
 class Exploratory(Factored):
     k: int
+
+    can_vanish = ("unique_variances",)
 
     @property
     def name(self) -> str:
@@ -67,21 +65,7 @@ class Exploratory(Factored):
     def start(self, pilot: Pilot) -> Factors:
         return self._principal_factors(pilot, self._usual_shares(pilot))
 
-    def other_start(self, pilot: Callable[[], Pilot], noise: Any) -> Factors:
-        """From random unique variances. Rival maxima differ mostly in which of those are zero."""
-        moments = pilot()
-        uniform = (1 + namespace(moments.spread).tanh(0.85 * noise(len(moments.spread)))) / 2
-        return self._principal_factors(
-            moments, 0.005 + uniform**2 * self._usual_shares(moments) * 2
-        )
-
-    def may_have_better_maxima(self, model: BuiltIn, data: Data, first: Solution) -> Scalar:
-        pilot = model.pilot(data)
-        strengths = _principal_axes(pilot, self._usual_shares(pilot), self.k + 1)[0] - 1
-        rival = strengths[-2] < _SEPARATED * strengths[-1]
-        return super().may_have_better_maxima(model, data, first) | rival
-
-    def covariance(self, d: int) -> Callable[[Factors], Structure]:
+    def covariance(self, d: int) -> CovarianceOf:
         return Partial(covariance_of)
 
     def frame(self, params: Factors, marginals: Marginals) -> Frame:
@@ -90,8 +74,9 @@ class Exploratory(Factored):
         The first k of those axes span the loadings themselves. A triangle of zeros there leaves
         out the rotations, which change nothing.
         """
-        xp, (d, columns), k = namespace(params), params[0].shape, self.k
-        covariance = LowRank(params[0][:, :k], params[1] ** 2)
+        xp, (loadings, unique), k = namespace(params), params, self.k
+        d, columns = loadings.shape
+        covariance = LowRank(loadings[:, :k], unique**2)
         spread, axes, strengths = covariance.principal_axes()
         left, _, right = linalg.thin_svd(axes.T @ (covariance.factor / spread[:, None]))
         turn = left @ right  # from the factors to their principal axes
@@ -129,8 +114,25 @@ class Exploratory(Factored):
         loadings = loadings @ (axes * xp.where((standardized @ axes).sum(axis=0) < 0, -1, 1))
         return {"loadings": loadings, "unique_variances": unique}, LowRank(loadings, unique)
 
-    def boundary_names(self, columns: list[str]) -> list[str]:
-        return columns
+    def landscape(self, data: Data, pilot: Callable[[], Pilot]) -> Landscape:
+        leaves_doubt = functools.partial(self._leaves_doubt, pilot)
+        other_start = functools.partial(self._other_start, pilot)
+        usual = super().landscape(data, pilot)
+        return usual._replace(leaves_doubt=leaves_doubt, other_start=other_start)
+
+    def _leaves_doubt(self, pilot: Callable[[], Pilot], status: Scalar, boundary: Array) -> Scalar:
+        moments = pilot()
+        eigenvalues, _ = _principal_axes(moments, self._usual_shares(moments), self.k + 1)
+        last, following = eigenvalues[-2] - 1, eigenvalues[-1] - 1
+        return _ended_badly(status, boundary) | (last < _SEPARATED * following)
+
+    def _other_start(self, pilot: Callable[[], Pilot], first: Factors, noise: Noise) -> Factors:
+        """From random unique variances. Rival maxima differ mostly in which of those are zero."""
+        moments = pilot()
+        normals = noise(len(moments.spread))
+        uniform = (1 + namespace(moments.spread, normals).tanh(0.85 * normals)) / 2
+        shares = 0.005 + 2 * uniform**2 * self._usual_shares(moments)
+        return self._principal_factors(moments, shares)
 
     def _usual_shares(self, pilot: Pilot) -> Vector:
         """A guess at the unique share of each variance."""
@@ -151,8 +153,14 @@ class Exploratory(Factored):
         strengths, axes = _principal_axes(pilot, shares, self.k)
         unique = pilot.spread * xp.sqrt(shares)
         loadings = unique[:, None] * axes * xp.sqrt(xp.maximum(strengths - 1, 0.1))
-        room = min(d - 1, -(-self.k // _FACTORS_AT_A_TIME) * _FACTORS_AT_A_TIME)
-        return xp.pad(loadings, [(0, 0), (0, room - self.k if d <= FEW_COLUMNS else 0)]), unique
+        spare = min(-self.k % _FACTORS_AT_A_TIME, d - 1 - self.k) if d <= FEW_COLUMNS else 0
+        return xp.pad(loadings, [(0, 0), (0, spare)]), unique
+
+
+def _ended_badly(status: Scalar, boundary: Array) -> Scalar:
+    """At a boundary, or in a failure that another start may not share."""
+    has_failed = (status != Status.CONVERGED.value) & (status != Status.NO_MAXIMUM.value)
+    return boundary.any() | has_failed
 
 
 def covariance_of(params: Factors) -> Structure:

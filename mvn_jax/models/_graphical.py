@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jax.tree_util import Partial
@@ -14,13 +13,15 @@ from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._solve import metric
+from mvn_jax._solve.landscape import Landscape
 from mvn_jax._solve.local import Flat
 from mvn_jax.covariance import Dense, Precision, Structure
-from mvn_jax.models._built_in import Family, Frame, Pilot
+from mvn_jax.models._family import Family, Frame, Pilot
 from mvn_jax.models._patterns import Pattern
 
-_BLUR, _SHRINK = 0.02, 0.85
-_ABOVE_RIDGE = 30
+_BLUR = 0.02  # of the correlations toward the identity, so that they have an inverse
+_SHRINK = 0.85  # of the edges of a start, at each try
+_ABOVE_RIDGE = 30  # times the ridge, a pivot of the information is more than rounding
 _EXACT_PER_COLUMN = 5  # parameters, up to which factoring their information costs a few steps
 
 
@@ -40,15 +41,14 @@ class Graphical(Family):
         inverse = Dense((1 - _BLUR) * pilot.correlate(identity) + _BLUR * identity).solve(identity)
 
         def is_invalid(entries: Flat) -> Array:
-            precision: Any = self.covariance(len(spread))(entries)
-            root = linalg.cholesky(precision.inverse)
+            root = linalg.cholesky(self.covariance(len(spread))(entries).inverse)
             return xp.isnan(root).any() & xp.isfinite(entries).all()
 
         shrink = np.where(i == j, 1, _SHRINK).astype(spread.dtype)
         entries = control.repeat(is_invalid, lambda entries: entries * shrink, inverse[i, j])
         return entries * shrink**0.25 / (spread[i] * spread[j])
 
-    def covariance(self, d: int) -> Callable[[Flat], Structure]:
+    def covariance(self, d: int) -> Callable[[Flat], Precision]:
         return Partial(_covariance, *self._pairs(), np.zeros(d, bool))
 
     def frame(self, params: Flat, marginals: Marginals) -> Frame:
@@ -73,11 +73,11 @@ class Graphical(Family):
         return Frame(Partial(metric.shift, basis), np.ones(len(params), np.int8), metric.RADIUS)
 
     def estimates(self, params: Flat, d: int) -> tuple[dict[str, Array], Structure]:
-        covariance: Any = self.covariance(d)(params)
+        covariance = self.covariance(d)(params)
         return {"precision": covariance.inverse}, covariance
 
-    def is_concave(self, data: Data) -> bool:
-        return data.mask is None
+    def landscape(self, data: Data, pilot: Callable[[], Pilot]) -> Landscape:
+        return Landscape(has_one_peak=data.mask is None)
 
     def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
         adjacency = self.adjacency.array
@@ -85,7 +85,7 @@ class Graphical(Family):
         return np.concatenate([each, i]), np.concatenate([each, j])
 
 
-def _covariance(i: Array, j: Array, like_column: Array, params: Flat) -> Structure:
+def _covariance(i: Array, j: Array, like_column: Array, params: Flat) -> Precision:
     d, xp = len(like_column), namespace(params, i)
     lower = linalg.put(xp.zeros((d, d), params.dtype), (i, j), params)
     return Precision(lower + xp.tril(lower, -1).T)

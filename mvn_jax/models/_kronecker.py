@@ -1,7 +1,6 @@
 """Rows that are p x q matrices, with a free covariance down them and another across."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from jax.tree_util import Partial
@@ -12,7 +11,7 @@ from mvn_jax._kernels.cholesky import with_diagonal
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax.covariance import Kronecker, Structure
-from mvn_jax.models._built_in import Family, Frame, Pilot, grow
+from mvn_jax.models._family import CovarianceOf, Family, Frame, Pilot, grow
 
 Roots = tuple[Array, Array]  # the Cholesky factors of the two
 
@@ -41,7 +40,7 @@ class Separable(Family):
         across = (variances / down[:, None]).mean(axis=0)
         return linalg.diagonal_matrix(down**0.5), linalg.diagonal_matrix(across**0.5)
 
-    def covariance(self, d: int) -> Callable[[Roots], Structure]:
+    def covariance(self, d: int) -> CovarianceOf:
         return Partial(_covariance)
 
     def frame(self, params: Roots, marginals: Marginals) -> Frame:
@@ -52,9 +51,8 @@ class Separable(Family):
     def estimates(self, params: Roots, d: int) -> tuple[dict[str, Array], Structure]:
         left, right = map(linalg.times_transpose, params)
         scale = linalg.diagonal(left).mean()
-        return {"left": left / scale, "right": right * scale}, Kronecker(
-            left / scale, right * scale
-        )
+        left, right = left / scale, right * scale
+        return {"left": left, "right": right}, Kronecker(left, right)
 
 
 def _covariance(roots: Roots) -> Structure:

@@ -1,42 +1,44 @@
 """A mean that is linear in covariates."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeGuard
 
 import numpy as np
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals, cross, unpadded
 from mvn_jax._data.needs import Needs, always
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.moment_root import root_of_moments
-from mvn_jax._runtime.modes import constant, is_traced, namespace
+from mvn_jax._runtime.modes import constant, namespace, where_known
 from mvn_jax._runtime.programs import in_place, numpy_or_program
-from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
+from mvn_jax._runtime.types import Array, Matrix, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
 from mvn_jax._solve.metric import RADIUS
 from mvn_jax.covariance import Structure
 from mvn_jax.models._base import Init
-from mvn_jax.models._means import Known, Mean, along, shifted
+from mvn_jax.models._means import Known, Mean, MeanEstimates, MeanMove, along, shifted
 
 
 @pytree
 class Regression(Mean):
     """One design (n, p) for all columns. The search uses an orthonormal basis of it."""
 
-    design: Any  # None if the covariates are columns of the data
+    design: Array | None  # None if the covariates are columns of the data
     intercept: bool = static()
     names: Names = static()
-    index: Any = static()
+    index: labels.Index | None = static()
     # `adapted` fills these in: the covariates' averages, the root of their second moments (about
     # those averages if there is an intercept), and the least spread that is more than rounding.
-    centre: Any = None
-    root: Any = None
-    finest: Any = None
+    centre: Vector = None  # type: ignore[assignment]
+    root: Matrix = None  # type: ignore[assignment]
+    finest: Vector = None  # type: ignore[assignment]
     has_level: bool = static(default=True)
 
     follows_dtype = False
@@ -44,7 +46,7 @@ class Regression(Mean):
     def needs(self) -> Needs:
         return Needs(covariates=self.names if self.design is None else None, design=self.design)
 
-    def adapted(self, dataset: Any) -> Self:
+    def adapted(self, dataset: Dataset) -> Self:
         labels.check_same_rows(data=dataset.index, design=self.index and self.index.labels)
         centre, root = constant(_orthonormalized(constant(dataset.data), centred=self.intercept))
         magnitude = rounding.magnitudes(centre, linalg.row_norms(root))
@@ -55,7 +57,7 @@ class Regression(Mean):
             centre=centre,
             root=root,
             finest=finest,
-            has_level=getattr(dataset, "has_means", True),
+            has_level=dataset.has_means,
         )
 
     def prepared(self, data: Data, anchor: Vector) -> Data:
@@ -71,6 +73,9 @@ class Regression(Mean):
     def size(self, d: int) -> int:
         count = len(self.root) + (self.intercept and self.has_level)
         return count * (d if self.is_same_for_all_columns else 1)
+
+    def rows_spent(self) -> int:
+        return len(self.root) + self.intercept if self.is_same_for_all_columns else 0
 
     def information(self, coefficients: Array) -> np.ndarray:
         information = np.ones(coefficients.shape, np.int8)
@@ -102,28 +107,25 @@ class Regression(Mean):
 
     def magnitude(self) -> Callable[[Array], Vector]:
         sizes = self._sizes()
-        return Partial(
-            _weighted_size, namespace(sizes).pad(sizes, (int(self.intercept), 0), "edge")
-        )
+        with_intercept = namespace(sizes).pad(sizes, (int(self.intercept), 0), "edge")
+        return Partial(_weighted_size, with_intercept)
 
-    def residual_root(self, data: Data) -> tuple[Array, int]:
+    def residual_root(self, data: Data) -> Matrix:
         count, xp = data.design.shape[1], namespace(data)
         joint = linalg.triangular_root(xp.concatenate([data.design, data.values], axis=1))
-        return joint[count:, count:], count
+        return joint[count:, count:]
 
-    def estimates(self, coefficients: Array, anchor: Vector) -> Any:
-        xp, slopes = namespace(self, coefficients), self._basis() @ coefficients[self.intercept :]
-        average = anchor + coefficients[0] if self.intercept else self.centre @ slopes
-        named = slopes
+    def estimates(self, coefficients: Array, anchor: Vector) -> MeanEstimates:
+        slopes = self._basis() @ coefficients[self.intercept :]
         if self.intercept:
-            named = xp.concatenate([(average - self.centre @ slopes)[None], slopes])
+            average = anchor + coefficients[0]
+            intercept = average - self.centre @ slopes
+            named = {"coefficients": namespace(intercept).concatenate([intercept[None], slopes])}
+        else:
+            average, named = self.centre @ slopes, {"coefficients": slopes}
         if self.design is None:
-            return {"coefficients": named}, fixed(average), slopes
-        return (
-            {"coefficients": named},
-            Partial(_fitted, self.design, self.centre, average, slopes),
-            None,
-        )
+            return MeanEstimates(named, fixed(average), slopes)
+        return MeanEstimates(named, Partial(_fitted, self.design, self.centre, average, slopes))
 
     def _sizes(self) -> Array:
         """Of the terms that make up each vector of the basis, before they cancel."""
@@ -137,6 +139,8 @@ class Regression(Mean):
 class CellRegression(Regression):
     """A design (n, d, p) with a row for each cell, and coefficients (p,) that all cells share."""
 
+    design: Array
+
     radius = RADIUS
     is_same_for_all_columns = False
 
@@ -146,24 +150,23 @@ class CellRegression(Regression):
     def labels(self) -> Names:
         return self.names and tuple(name if isinstance(name, str) else None for name in self.names)
 
-    def adapted(self, dataset: Any) -> Self:
+    def adapted(self, dataset: Dataset) -> Self:
         if self.design.shape[:2] != dataset.shape:
             raise ValueError(
                 f"data of shape {dataset.shape} need a design of shape ({dataset.shape[0]}, p) or "
                 f"{(*dataset.shape, 'p')}, not {self.design.shape}".replace("'", "")
             )
         data = constant(self._with_design(dataset.data))
-        if not is_traced(data) and not _is_finite(data.design):
-            raise _missing_covariate(self.design, data)
+        _check_covariates(data, len(self.design))
         _, root = _orthonormalized(data, centred=False)
         finest = rounding.resolution(np.finfo(self.design.dtype).eps) * linalg.row_norms(root)
         return dataclasses.replace(self, root=root, finest=finest)
 
     def prepared(self, data: Data, anchor: Vector) -> Data:
-        data = _with_basis(self._with_design(data), None, self._basis(), intercept=False)
+        data = _with_basis(self._with_design(data), self.centre, self._basis(), intercept=False)
         return shifted(data, -anchor)
 
-    def move(self, covariance: Structure, data: Data) -> Callable[..., Array]:
+    def move(self, covariance: Structure, data: Data) -> MeanMove:
         information = _cell_information(covariance, data)
         return Partial(along, linalg.invert_lower(linalg.cholesky(information)).T)
 
@@ -172,9 +175,9 @@ class CellRegression(Regression):
     def magnitude(self) -> Callable[[Array], Vector]:
         return Partial(_weighted_size, self._sizes())
 
-    def estimates(self, coefficients: Array, anchor: Vector) -> Any:
+    def estimates(self, coefficients: Array, anchor: Vector) -> MeanEstimates:
         named = self._basis() @ coefficients
-        return {"coefficients": named}, Partial(_fitted_cells, self.design, named), None
+        return MeanEstimates({"coefficients": named}, Partial(_fitted_cells, self.design, named))
 
     def _with_design(self, data: Data) -> Data:
         return _observed_design(data, self.design)
@@ -199,7 +202,10 @@ class Linear:
     """
 
     def __init__(
-        self, design: Any, intercept: bool = False, names: Sequence[str] | None = None
+        self,
+        design: ArrayLike | Sequence[str],
+        intercept: bool = False,
+        names: Sequence[str] | None = None,
     ) -> None:
         self.design = [design] if isinstance(design, str) else design
         self.intercept = bool(intercept)
@@ -241,9 +247,10 @@ class Linear:
         return CellRegression(values, False, names, None)
 
 
-def _are_names(design: Any) -> bool:
+def _are_names(design: object) -> TypeGuard[Sequence[str]]:
     is_list = isinstance(design, list | tuple) or type(design).__name__ == "Index"
-    return is_list and len(design) > 0 and all(isinstance(name, str) for name in design)
+    names = list(design) if is_list and isinstance(design, Iterable) else []
+    return bool(names) and all(isinstance(name, str) for name in names)
 
 
 @numpy_or_program
@@ -258,25 +265,22 @@ def _orthonormalized(data: Data, *, centred: bool) -> tuple[Array | None, Array]
 
 
 @in_place
-def _with_basis(data: Data, centre: Any, basis: Array, *, intercept: bool) -> Data:
+def _with_basis(data: Data, centre: Vector, basis: Array, *, intercept: bool) -> Data:
     xp, design = namespace(data, basis), data.design
     if not intercept:
         return dataclasses.replace(data, design=(design @ basis).astype(data.values.dtype))
-    columns = [data.ones + 0 * design[:, :1], (design - data.ones * centre) @ basis]
-    return dataclasses.replace(
-        data, design=xp.concatenate(columns, axis=1).astype(data.values.dtype)
-    )
+    ones = data.ones + 0 * design[:, :1]  # in this way they lie where the rows do
+    design = xp.concatenate([ones, (design - data.ones * centre) @ basis], axis=1)
+    return dataclasses.replace(data, design=design.astype(data.values.dtype))
 
 
 @in_place
 def _observed_design(data: Data, design: Array) -> Data:
-    design, counts = data.in_order(design), (data.weights != 0)[:, None]
-    counts = counts if data.mask is None else counts & data.mask
-    xp = namespace(data, design)
+    xp, design = namespace(data, design), data.in_order(design)
     # A row of weight zero keeps what it can, as the derivative in its weight depends on that.
-    kept = counts[..., None] | (
-        xp.isfinite(design) if data.mask is None else xp.isfinite(design) & data.mask[..., None]
-    )
+    kept = (data.weights != 0)[:, None, None] | xp.isfinite(design)
+    if data.mask is not None:
+        kept &= data.mask[..., None]
     return dataclasses.replace(data, design=xp.where(kept, design, 0).astype(data.values.dtype))
 
 
@@ -285,10 +289,13 @@ def _is_finite(design: Array) -> Array:
     return namespace(design).isfinite(design).all()
 
 
-def _missing_covariate(design: Array, data: Data) -> ValueError:
+@where_known
+def _check_covariates(data: Data, n: int) -> None:
+    if _is_finite(data.design):
+        return
     row, column, covariate = np.argwhere(~np.isfinite(np.asarray(data.design)))[0]
-    row = np.asarray(data.in_order(np.arange(len(design))))[row]
-    return ValueError(
+    row = np.asarray(data.in_order(np.arange(n)))[row]
+    raise ValueError(
         f"covariate {covariate} of the design is not finite at row index {row}, column {column}, "
         "where the data have a value. Only the design of unobserved cells may be NaN"
     )

@@ -5,7 +5,7 @@ The data are centred on their `anchor`, and so are the means that they are compa
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax.tree_util import Partial
@@ -13,16 +13,29 @@ from jaxtyping import Float
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
+from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.likelihood import Data
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._data.needs import Needs, always, never
 from mvn_jax._kernels import linalg
-from mvn_jax._runtime.modes import is_traced, namespace
+from mvn_jax._runtime.modes import host_copy, namespace, where_known
 from mvn_jax._runtime.programs import in_place
-from mvn_jax._runtime.types import Array, Names, Scalar, Vector, pytree, static
+from mvn_jax._runtime.types import Array, Matrix, Names, Scalar, Vector, pytree, static
 from mvn_jax._solve.local import fixed
 from mvn_jax.covariance import Structure
 from mvn_jax.models._base import Init
+from mvn_jax.models._family import RowMap
+
+MeanOf = Callable[[Array, Data], Float[Array, "#m d"]]  # from coefficients to the rows' means
+MeanMove = Callable[[Array, Array, RowMap], Array]  # (coefficients, step, root of the covariance)
+
+
+class MeanEstimates(NamedTuple):
+    """A mean's part of `Estimates`."""
+
+    named: dict[str, Array]
+    mean: Callable[[], Array]
+    slopes: Float[Array, "p d"] | None = None
 
 
 class Mean:
@@ -36,7 +49,7 @@ class Mean:
     def needs(self) -> Needs:
         return Needs()
 
-    def adapted(self, dataset: Any) -> Self:
+    def adapted(self, dataset: Dataset) -> Self:
         return self
 
     def prepared(self, data: Data, anchor: Vector) -> Data:
@@ -52,6 +65,10 @@ class Mean:
     def size(self, d: int) -> int:
         """The number of coefficients."""
         return d
+
+    def rows_spent(self) -> int:
+        """How many coefficients each column has to itself. Each costs its residuals a row."""
+        return 1
 
     def information(self, coefficients: Array) -> np.ndarray:
         """Ones, but zeros for the coefficients that are no parameters."""
@@ -73,8 +90,7 @@ class Mean:
     def of(coefficients: Array, data: Data) -> Float[Array, "#m d"]:
         return coefficients[None]
 
-    def move(self, covariance: Structure, data: Data) -> Callable[..., Array]:
-        """From (coefficients, step, a root of the covariance) to new coefficients."""
+    def move(self, covariance: Structure, data: Data) -> MeanMove:
         return Partial(_along_root)
 
     @staticmethod
@@ -86,13 +102,13 @@ class Mean:
         """From coefficients to the size of the numbers that add up to each column's mean."""
         return Partial(abs)
 
-    def residual_root(self, data: Data) -> tuple[Array, int]:
-        """For a summary: the root of the least-squares residuals, and the rows that those cost."""
-        return data.values[1:].T, 1
+    def residual_root(self, data: Data) -> Matrix:
+        """For a summary: the root of the covariance of the least-squares residuals."""
+        return data.values[1:].T
 
-    def estimates(self, coefficients: Array, anchor: Vector) -> tuple[dict[str, Array], Any, Any]:
-        """The named parameters, the mean and the slopes of `Estimates`."""
-        return {"mean": anchor + coefficients}, fixed(anchor + coefficients), None
+    def estimates(self, coefficients: Array, anchor: Vector) -> MeanEstimates:
+        mean = anchor + coefficients
+        return MeanEstimates({"mean": mean}, fixed(mean))
 
 
 @pytree
@@ -101,8 +117,8 @@ class Free(Mean):
 
     has_closed_form = True
 
-    def adapted(self, dataset: Any) -> Self:
-        return type(self)(getattr(dataset, "has_means", True))
+    def adapted(self, dataset: Dataset) -> Self:
+        return type(self)(dataset.has_means)
 
     def size(self, d: int) -> int:
         return d * self.has_level
@@ -117,23 +133,20 @@ class Known(Mean):
 
     values: Float[Array, "*n d"]
     columns: Names = static(default=None)
-    index: Any = static(default=None)
+    index: labels.Index | None = static(default=None)
 
     @classmethod
-    def given(cls, mean: Any) -> "Known":
+    def given(cls, mean: object) -> "Known":
         numbers = as_numbers(mean, "the known mean")
-        values = numbers.values
-        if not is_traced(values):
-            values = np.array(values, np.float64)
-            if not np.isfinite(values).all():
-                raise ValueError("the known mean must be finite")
+        values = host_copy(numbers.values, np.float64)
+        _check_finite(values)
         index = labels.Index(numbers.index) if values.ndim == 2 else None
         return cls(values, labels.last_labels(numbers), index)
 
     def needs(self) -> Needs:
         return Needs(own_rows=always if self.values.ndim == 2 else never)
 
-    def adapted(self, dataset: Any) -> Self:
+    def adapted(self, dataset: Dataset) -> Self:
         n, d = dataset.shape
         if self.values.shape not in [(), (d,), (n, d)]:
             raise ValueError(
@@ -151,6 +164,9 @@ class Known(Mean):
     def size(self, d: int) -> int:
         return 0
 
+    def rows_spent(self) -> int:
+        return 0
+
     def start(self, data: Data, marginals: Marginals) -> Array:
         return marginals.offset[:0]
 
@@ -158,7 +174,7 @@ class Known(Mean):
     def of(coefficients: Array, data: Data) -> Array:
         return np.zeros((1, data.values.shape[1]), data.values.dtype)
 
-    def move(self, covariance: Structure, data: Data) -> Callable[..., Array]:
+    def move(self, covariance: Structure, data: Data) -> MeanMove:
         return Partial(along, np.zeros((0, 0), data.values.dtype))
 
     @staticmethod
@@ -168,11 +184,17 @@ class Known(Mean):
     def magnitude(self) -> Callable[[Array], Vector]:
         return fixed(np.float32(0))
 
-    def residual_root(self, data: Data) -> tuple[Array, int]:
-        return linalg.triangular_root(data.values), 0
+    def residual_root(self, data: Data) -> Matrix:
+        return linalg.triangular_root(data.values)
 
-    def estimates(self, coefficients: Array, anchor: Vector) -> Any:
-        return {}, fixed(self.values), None
+    def estimates(self, coefficients: Array, anchor: Vector) -> MeanEstimates:
+        return MeanEstimates({}, fixed(self.values))
+
+
+@where_known
+def _check_finite(mean: Array) -> None:
+    if not np.isfinite(mean).all():
+        raise ValueError("the known mean must be finite")
 
 
 @in_place
@@ -183,9 +205,9 @@ def shifted(data: Data, mean: Float[Array, "*m d"]) -> Data:
     return dataclasses.replace(data, values=values)
 
 
-def _along_root(coefficients: Array, step: Array, root: Callable[[Array], Array]) -> Array:
+def _along_root(coefficients: Array, step: Array, root: RowMap) -> Array:
     return coefficients + root(step)
 
 
-def along(basis: Array, coefficients: Array, step: Array, root: Any) -> Array:
+def along(basis: Array, coefficients: Array, step: Array, root: RowMap) -> Array:
     return coefficients + basis @ step

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import optax
 from jax.tree_util import Partial
 
 from mvn_jax._data.dataset import Dataset
@@ -24,13 +23,14 @@ from mvn_jax._data.shrinkage import (
 from mvn_jax._kernels import linalg
 from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.programs import in_place, numpy_or_program
-from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, pytree
+from mvn_jax._runtime.types import Array, Matrix, Scalar, pytree
 from mvn_jax._solve import optimizers
-from mvn_jax._solve.local import Local
+from mvn_jax._solve.landscape import Landscape
+from mvn_jax._solve.local import GaussianOf, Local
 from mvn_jax._status import Status
-from mvn_jax.covariance import Structure
 from mvn_jax.models._base import Bound
-from mvn_jax.models._built_in import BuiltIn, Pilot, Step
+from mvn_jax.models._built_in import BuiltIn, Step
+from mvn_jax.models._family import Pilot
 from mvn_jax.models._linear import Regression
 from mvn_jax.models._means import Known
 
@@ -106,6 +106,7 @@ class Shrunk(BuiltIn):
 
     def pilot(self, data: Data) -> Pilot:
         plain = super().pilot(data)
+        assert isinstance(data.term, Shrinkage)
         spread = shrunk_spread(plain.spread, data.term)
         kept = ((1 - self.shrinkage) ** 0.5 * plain.spread / spread)[:, None]
         return Pilot(spread, lambda v: kept * plain.correlate(kept * v) + (1 - kept**2) * v)
@@ -114,6 +115,9 @@ class Shrunk(BuiltIn):
         """The mean has only the share 1 - s of its information, so its steps are longer."""
         local, length = super().local(params, data), (1 - self.shrinkage) ** -0.5
         return dataclasses.replace(local, move=Partial(_move_mean_further, local.move, length))
+
+    def landscape(self, data: Data) -> Landscape:
+        return super().landscape(data)._replace(is_bounded=True)
 
     def closed_root(self, root: Matrix, n: Scalar) -> Matrix:
         return shrunk_root(root, self.shrinkage)
@@ -146,10 +150,11 @@ class Restricted(BuiltIn):
     @property
     def coefficients(self) -> int:
         """Those of a matrix that came without means count too, as they were estimated once."""
-        return dataclasses.replace(self.mean, has_level=True).size(self.width)
+        return dataclasses.replace(self.mean, has_level=True).size(self.width)  # type: ignore[type-var]
 
     def prepared(self, data: Data) -> Data:
-        data, of_basis = super().prepared(data), 0.0
+        data = super().prepared(data)
+        of_basis: Scalar = 0.0
         if isinstance(self.mean, Regression):
             copies = self.width if self.mean.is_same_for_all_columns else 1
             of_basis = copies * linalg.log_det_of_root(self.mean.root)
@@ -166,10 +171,11 @@ class Restricted(BuiltIn):
         xp = namespace(self, data.n)
         return xp.where(self.has_no_freedom(data), Status.NO_MAXIMUM.value, super().obstacle(data))
 
-    def optimizer(self, data: Data) -> Callable[[], optax.GradientTransformation]:
+    def landscape(self, data: Data) -> Landscape:
         """A step of scoring is no longer exact: it leaves the share p / n of the way."""
-        own = super().optimizer(data)
-        return optimizers.accelerated_scoring if own is optimizers.scoring else own
+        plain = super().landscape(data)
+        is_scoring = plain.optimizer is optimizers.scoring
+        return plain._replace(optimizer=optimizers.accelerated_scoring) if is_scoring else plain
 
     def closed_root(self, root: Matrix, n: Scalar) -> Matrix:
         return root * (n / (n - 1)) ** 0.5
@@ -191,7 +197,5 @@ def _move_mean_further(
 
 
 @numpy_or_program
-def _plain_log_likelihood(
-    gaussian: Callable[[PyTree, Data], tuple[Array, Structure]], params: Step, data: Data
-) -> Scalar:
+def _plain_log_likelihood(gaussian: GaussianOf, params: Step, data: Data) -> Scalar:
     return data.log_likelihood(*gaussian(params, data))

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
 from mvn_jax._arrays import labels
 from mvn_jax._arrays.numbers import as_numbers
-from mvn_jax._runtime.types import Names
+from mvn_jax._runtime.types import Array, Names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,16 +18,15 @@ class Pattern:
     columns: Names = None
 
     @classmethod
-    def given(cls, matrix: Any, name: str, square: bool = False) -> "Pattern":
+    def given(cls, matrix: object, name: str, square: bool = False) -> "Pattern":
         values, index, columns, *_ = as_numbers(matrix, name)
         rows = None if index is None else tuple(index)
         if square:
             values, rows = labels.square_matrix(matrix, name)
         if values.ndim != 2 or not np.isin(values, (0, 1)).all():
             raise ValueError(f"{name} must be a matrix of True and False")
-        return cls(
-            np.asarray(values, bool).tobytes(), values.shape, rows, None if square else columns
-        )
+        bits = np.asarray(values, bool).tobytes()
+        return cls(bits, values.shape, rows, None if square else columns)
 
     @functools.cached_property
     def array(self) -> np.ndarray:
@@ -37,7 +35,7 @@ class Pattern:
     def matched(self, d: int, columns: Names, name: str, square: bool = False) -> "Pattern":
         if self.shape[0] != d:
             raise ValueError(f"{name} has {self.shape[0]} rows, but the data have {d} columns")
-        values: Any = self.array
-        for axis in range(1 + square):
+        values: Array = self.array
+        for axis in (0, 1) if square else (0,):
             values = labels.in_order(values, self.rows, columns, name, axis)
         return Pattern(values.tobytes(), self.shape, None, self.columns)

@@ -5,8 +5,9 @@ A step that leaves the valid ones gives NaN, and is halved.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from jax.tree_util import Partial
@@ -14,10 +15,9 @@ from jax.tree_util import Partial
 from mvn_jax._data.marginals import Marginals
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Vector
-from mvn_jax._solve import metric
 from mvn_jax._solve.local import Flat
 from mvn_jax.covariance import Autoregressive, Dense, Equicorrelated, Structure
-from mvn_jax.models._built_in import Family, Frame, Pilot
+from mvn_jax.models._family import CovarianceOf, Family, Frame, Pilot, frame_by_autodiff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Stationary(Family):
 
     @property
     def name(self) -> str:
-        return "heterogeneous " * self.heterogeneous + self.title
+        return f"heterogeneous {self.title}" if self.heterogeneous else self.title
 
     @property
     def has_free_variances(self) -> bool:
@@ -46,24 +46,23 @@ class Stationary(Family):
     def start(self, pilot: Pilot) -> Flat:
         xp, variances = namespace(pilot.spread), 1.5 * pilot.spread**2
         logs = xp.log(variances if self.heterogeneous else variances.mean(keepdims=True)) / 2
-        return xp.pad(logs, (0, int(np.prod(self.rho_shape(len(variances))))))
+        correlations = math.prod(self.rho_shape(len(variances)))
+        return xp.pad(logs, (0, correlations))  # which start at zero
 
-    def covariance(self, d: int) -> Callable[[Flat], Structure]:
+    def covariance(self, d: int) -> CovarianceOf:
         shapes = (np.ones(d, np.int8), np.ones(self.rho_shape(d), np.int8))
         return Partial(_covariance, Partial(self.structure), *shapes)
 
     def frame(self, params: Flat, marginals: Marginals) -> Frame:
         d = len(marginals.share)
-        exact = metric.is_cheap(len(params), 16 * d)
-        found = metric.of_covariance(self.covariance(d), params, d, exact)
-        move, information = Partial(metric.shift, found.basis), found.moves.astype(np.int8)
-        return Frame(move, information, metric.RADIUS, stretch=found.stretch)
+        return frame_by_autodiff(self.covariance(d), params, d)
 
     def estimates(self, params: Flat, d: int) -> tuple[dict[str, Array], Structure]:
         count = d if self.heterogeneous else 1
         variances, rho = namespace(params).exp(2 * params[:count]), params[count:]
         named = {"variances": variances} if self.heterogeneous else {"variance": variances[0]}
-        return named | {"rho": rho.reshape(self.rho_shape(d))[()]}, self.covariance(d)(params)
+        named["rho"] = rho if self.rho_shape(d) else rho[0]
+        return named, self.covariance(d)(params)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,15 +90,21 @@ class Toeplitz(Stationary):
 
     @staticmethod
     def structure(spread: Vector, rho: Array) -> Structure:
-        xp, index = namespace(spread, rho), namespace(spread, rho).arange(len(spread))
-        by_lag = xp.pad(rho, (1, 0), constant_values=1)
+        xp = namespace(spread, rho)
+        index, by_lag = xp.arange(len(spread)), xp.pad(rho, (1, 0), constant_values=1)
         return Dense(xp.outer(spread, spread) * by_lag[xp.abs(index[:, None] - index)])
 
     def rho_shape(self, d: int) -> tuple[int, ...]:
         return (d - 1,)
 
 
-def _covariance(structure: Any, like_spread: Array, like_rho: Array, params: Flat) -> Structure:
+def _covariance(
+    structure: Callable[[Vector, Array], Structure],
+    like_spread: Array,
+    like_rho: Array,
+    params: Flat,
+) -> Structure:
+    """The two arrays of ones carry the shapes, as a compiled program takes only arrays."""
     count = len(params) - like_rho.size
     spread = like_spread * namespace(params).exp(params[:count])
     return structure(spread, params[count:].reshape(like_rho.shape))

@@ -7,22 +7,21 @@ less those of a standard normal.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jax.tree_util import Partial
 
 from mvn_jax._data.likelihood import Data
-from mvn_jax._data.marginals import Marginals, seen_together
+from mvn_jax._data.marginals import Marginals
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.cholesky import with_diagonal
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Matrix, Scalar
 from mvn_jax._solve import optimizers
-from mvn_jax._status import Status
+from mvn_jax._solve.landscape import Landscape
 from mvn_jax.covariance import Cholesky, Structure
-from mvn_jax.models._built_in import BuiltIn, Family, Frame, Pilot, Step
-from mvn_jax.models._means import Mean
+from mvn_jax.models._built_in import Step
+from mvn_jax.models._family import CovarianceOf, Family, Frame, Pilot, RowMap
 
 _NEARLY_SINGULAR = 1e3  # as an amplification: some column has R^2 above 0.999999
 
@@ -31,7 +30,7 @@ _NEARLY_SINGULAR = 1e3  # as an amplification: some column has R^2 above 0.99999
 class Unstructured(Family):
     name = "unstructured"
     wide = None
-    is_exact = is_saturated = True
+    is_saturated = True
 
     def start(self, pilot: Pilot) -> Matrix:
         # Twice the variances, so that not even a single column starts at its closed form.
@@ -40,44 +39,27 @@ class Unstructured(Family):
     def start_at(self, covariance: Structure) -> Matrix:
         return covariance.scale_tril()
 
-    def covariance(self, d: int) -> Callable[[Matrix], Structure]:
+    def covariance(self, d: int) -> CovarianceOf:
         return Partial(Cholesky)
 
     def frame(self, params: Matrix, marginals: Marginals) -> Frame:
         d = len(params)
-        return Frame(Partial(_stretch), np.tri(d, dtype=np.int8) + np.eye(d, dtype=np.int8))
+        information = np.tri(d, dtype=np.int8) + np.eye(d, dtype=np.int8)
+        return Frame(Partial(_stretch), information, is_exact=True, natural_step=moment_step)
 
     def estimates(self, params: Matrix, d: int) -> tuple[dict[str, Array], Structure]:
         return {"cov": linalg.times_transpose(params)}, Cholesky(params)
 
-    def natural_step(self, mean: Mean) -> Callable[[Step, Scalar], Step]:
-        return Partial(moment_step, Partial(mean.explained))
-
-    def optimizer(self, model: BuiltIn, data: Data) -> Any:
-        exact = model.has_one_stationary_point(data)
-        return optimizers.scoring if exact else optimizers.accelerated_scoring
-
-    def obstacle(self, model: BuiltIn, data: Data) -> Scalar:
-        if data.is_reduced:
-            (root, spent), marginals = model.mean.residual_root(data), model.marginals
-            return rounding.rank_obstacle(
-                marginals.anchor, root, marginals.rows - spent, marginals.epsilon, marginals.spread
-            )
-        # With so few rows, some pattern of gaps has fewer than its columns need.
-        spent = model.mean.size(2) - model.mean.size(1)
-        has_none = model.marginals.rows - spent < model.width
-        if data.mask is not None:
-            has_none |= ~seen_together(data).all()
-        return has_none * Status.NO_MAXIMUM.value
-
-    def is_concave(self, data: Data) -> bool:
-        return data.mask is None
-
-    def is_degenerate(self, params: Matrix) -> Scalar:
-        return rounding.amplification(params, linalg.row_norms(params)) > _NEARLY_SINGULAR
+    def landscape(self, data: Data, pilot: Callable[[], Pilot]) -> Landscape:
+        return Landscape(
+            optimizers.scoring,
+            has_one_peak=data.mask is None,
+            is_bounded=data.is_reduced,
+            is_degenerate=_is_nearly_singular,
+        )
 
 
-def moment_step(explained: Callable[[Array], Array], gradient: Step, rate: Scalar) -> Step:
+def moment_step(explained: RowMap, gradient: Step, rate: Scalar) -> Step:
     """The natural gradient step: move the moments toward the data's, by the share `rate`.
 
     The rate has to act on the moments themselves. On the step that leads to them it would act
@@ -92,6 +74,10 @@ def moment_step(explained: Callable[[Array], Array], gradient: Step, rate: Scala
     taken = explained(shift)
     target = linalg.diagonal_matrix(1 + damping) + excess - taken.T @ taken
     return Step(shift, with_diagonal(linalg.cholesky(target), xp.log))
+
+
+def _is_nearly_singular(scale_tril: Matrix) -> Scalar:
+    return rounding.amplification(scale_tril, linalg.row_norms(scale_tril)) > _NEARLY_SINGULAR
 
 
 def _stretch(scale_tril: Matrix, step: Matrix) -> Matrix:
