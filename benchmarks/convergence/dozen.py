@@ -29,7 +29,7 @@ BOTH = ["local", "log-cholesky"]
 _race = functools.partial(mvn.benchmark, seeds=5)
 PARTS = {
     "complete": lambda: _race(DOZEN, ["complete"], BOTH, conditions=[100], max_steps=2000),
-    "minibatch": lambda: _race(DOZEN, ["minibatch"], BOTH, max_steps=5000),
+    "minibatch": lambda: _race(DOZEN, ["minibatch"], BOTH, max_steps=2000),
     "models": lambda: _race(DOZEN, ["gaps", "factor", "regression"], ["local"], max_steps=500),
     "conditioning": lambda: _race(FIRST_FOUR, ["complete"], BOTH, max_steps=2000),
 }
@@ -44,7 +44,7 @@ def draw(results: dict[str, mvn.Benchmark], folder: Path) -> None:
         "float32": results["conditioning"].plot("float32"),
         "gaps": results["models"].plot("gaps"),
         "minibatch": results["minibatch"].plot("minibatch", against="steps"),
-        "profile": everything.select(coordinates="local").plot("profile"),
+        "profile": everything.select(coordinates="local", dtype="float64").plot("profile"),
     }
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png")

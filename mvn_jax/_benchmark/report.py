@@ -27,7 +27,7 @@ class Benchmark:
     - `steps`, `evaluations` of the likelihood, `rows_seen` and warm `seconds` are its costs, and
       `gap` the nats by which it ended below the maximum. `history` has these five along the way.
     - `steps_to_gap`, `evaluations_to_gap` and `seconds_to_gap` are the costs of first reaching
-      `target_gap`. They are None if the run ended above it.
+      `target_gap`. They are None if the run never did.
     - `learning_rate`, `rate_decays` and `rate_at_edge` describe a tuned rate.
     - `compile_seconds` is the time of a first call that takes no step.
     """

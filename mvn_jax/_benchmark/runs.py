@@ -44,19 +44,26 @@ class LearningRate(NamedTuple):
 
 class Attempt(NamedTuple):
     rate: LearningRate
-    end: Progress
     status: str
-    gap: float
     seconds: float
     evaluations: np.ndarray  # up to each step
+    gaps: np.ndarray  # after each step
+    reached: int | None  # the first step within the target gap
+
+    @property
+    def gap(self) -> float:
+        return float(self.gaps[-1])
 
     @property
     def rank(self) -> tuple[int, float]:
-        """The least is the best: the cheapest that converged, or else the one that ends closest."""
+        """The least is the best. Mini-batches, which never converge, go by where they finish."""
         if self.status == CONVERGED:
             return 0, self.evaluations[-1]
-        has_failed = self.status in ("non-finite", "no maximum")
-        return 1 + has_failed, self.gap
+        if self.status in ("non-finite", "no maximum"):
+            return 3, self.gap
+        if self.reached is not None and self.status != FINISHED:
+            return 1, self.evaluations[self.reached]
+        return 2, self.gap
 
 
 class Contestant:
@@ -141,8 +148,11 @@ class Contestant:
         jax.effects_barrier()
         # One evaluation at the start and one after each step, beside the optimizer's own.
         own = np.bincount(self._calls, minlength=end.steps)[: end.steps]
-        evaluations, gap = np.cumsum([1, *(own + 1)]), arena.gap(end.params)
-        return Attempt(rate, end, arena.status(end, gap), gap, seconds, evaluations)
+        evaluations = np.cumsum([1, *(own + 1)])
+        log_likelihoods = end.history.log_likelihood[: end.steps].astype(float)
+        gaps = np.append(arena.yardstick.log_likelihood - log_likelihoods, arena.gap(end.params))
+        status, reached = arena.status(end, gaps[-1]), _first_within_target(arena, end, gaps)
+        return Attempt(rate, status, seconds, evaluations, gaps, reached)
 
     def _record(self, arena: Arena, rate: LearningRate, compile_seconds: float) -> Record:
         attempt = self._attempt(arena, rate, arena.rules.max_steps)
@@ -184,27 +194,32 @@ class Contestant:
         }
 
 
+def _first_within_target(arena: Arena, end: Progress, gaps: np.ndarray) -> int | None:
+    """Only the last gap is exact. The others have the rounding of the run, which may fake a dip."""
+    rounding = arena.problem.data.n * arena.case.setting.d * end.noise
+    is_within = gaps <= arena.target_gap
+    is_sure = is_within[-1] or np.any(gaps + rounding <= arena.target_gap)
+    return int(np.argmax(is_within)) if is_sure else None
+
+
 def _measures(arena: Arena, attempt: Attempt) -> Record:
     """What a run cost in all, up to the target gap, and along the way."""
-    evaluations, last = attempt.evaluations, int(attempt.end.steps)
+    evaluations, last = attempt.evaluations, len(attempt.gaps) - 1
     steps = np.arange(last + 1)
     # A compiled loop has no clock, so its time is shared out by its evaluations.
     seconds = attempt.seconds * evaluations / evaluations[-1]
-    gaps = arena.yardstick.log_likelihood - attempt.end.history.log_likelihood[steps].astype(float)
-    gaps[-1] = attempt.gap
     course = {
         "steps": steps,
         "evaluations": evaluations,
         "rows_seen": arena.rows_in_a_step * steps,
         "seconds": seconds,
-        "gap": gaps,
+        "gap": attempt.gaps,
     }
     measures: Record = {name: values[-1].item() for name, values in course.items()}
 
     spaced = np.geomspace(_EVERY_STEP, max(arena.rules.max_steps, _EVERY_STEP), _POINTS).round()
     is_kept = (steps < _EVERY_STEP) | np.isin(steps, spaced) | (steps == last)
-    if attempt.gap <= arena.target_gap:  # passing through it does not count
-        reached = np.argmax(gaps <= arena.target_gap)
+    if (reached := attempt.reached) is not None:
         measures |= {f"{cost}_to_gap": course[cost][reached].item() for cost in COSTS}
         is_kept[reached] = True
     history = {name: values[is_kept].tolist() for name, values in course.items()}

@@ -94,6 +94,15 @@ def test_the_cheapest_rate_is_kept_and_flagged_at_an_edge():
     assert (near["learning_rate"], near["rate_at_edge"]) == (0.1, True)
 
 
+def test_a_run_that_leaves_the_maximum_again_has_still_reached_it():
+    def then_too_fast(rate):
+        return optax.sgd(lambda step: jnp.where(step < 15, rate, 1.2))
+
+    near, _ = race(then_too_fast, rates=[0.01, 0.3], max_steps=55)
+    assert (near["learning_rate"], near["status"]) == (0.3, "out of steps")
+    assert near["steps_to_gap"] <= 15 and near["gap"] > near["target_gap"]
+
+
 def test_rates_are_tuned_on_a_seed_that_is_not_reported():
     seen = []
 
