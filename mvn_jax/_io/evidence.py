@@ -86,6 +86,9 @@ def _numbers_evidence(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) 
     as_round = (decimals[1:] <= decimals[0].max()).sum(axis=0)
     is_rounder = _digits((as_round + 0.5) / (np.isfinite(below).sum(axis=0) + 1)) >= DOUBT
     evidence = distance + _ROUNDER * is_rounder
+    is_whole = not decimals[0].any()
+    if distance and is_whole and 0 < np.ptp(row) < np.abs(row).min() / 10:
+        evidence += 1  # Wavelengths and keys lie close together, where outliers scatter.
     if count > 1 and np.isin(row, _YEARS).all():
         evidence += _digits(chances / digit * len(_YEARS) / 2)
 
@@ -98,19 +101,20 @@ def _numbers_evidence(row: np.ndarray, below: np.ndarray, decimals: np.ndarray) 
     if is_typical and not is_rounder:
         return evidence
     order = _IN_ORDER + (distance > 0 and count > 5) if distance or count > 2 else 0
-    evidence += max(order, _steps_evidence(row, chances, is_whole=not decimals[0].any()))
+    evidence += max(order, _steps_evidence(row, chances, is_whole, (row > high).any()))
     may_be_a_start = (is_typical and outside <= 0) or row.tolist() == [0, 1]
     return min(evidence, DOUBT) if may_be_a_start else evidence
 
 
-def _steps_evidence(row: np.ndarray, chances: np.ndarray, is_whole: bool) -> float:
-    """With even steps, two values foretell the others; in 1, 2, 3, one does."""
-    counter = np.arange(len(row))
-    if is_whole and (row == counter).all():
-        return _digits(chances) + (len(row) > 2)  # pandas writes these more often than anyone.
-    if is_whole and len(row) > 2 and (row == counter + 1).all():
-        return _digits(chances[1:])
-    return _digits(chances[2:]) if np.allclose(np.diff(row), row[1] - row[0]) else 0
+def _steps_evidence(row: np.ndarray, chances: np.ndarray, is_whole: bool, exceeds: bool) -> float:
+    """With even steps, two values foretell the others; in 1, 2, 3 or years, one does."""
+    if is_whole and (np.diff(row) == 1).all():
+        if row[0] == 0:  # pandas writes these, but counts may too if they have such values.
+            return _digits(chances) + (0 if len(row) == 2 else 2 if exceeds else 1)
+        if row[0] in _YEARS or (row[0] == 1 and len(row) > 2):
+            return _digits(chances[1:])
+    is_even = np.allclose(np.diff(row), row[1] - row[0])
+    return min(_digits(chances[2:]), CERTAIN - 1) if is_even else 0  # Never proof by themselves.
 
 
 @np.errstate(all="ignore")
@@ -125,7 +129,8 @@ def summary_evidence(
     is_large = size > 1.5 * largest
     # Totals may have fewer digits than their rows. Those were rounded too, after they were added.
     resolution = _last_digit(np.vstack([others, row])).min(axis=0)
-    digit = np.minimum(np.where(is_large, _last_digit(row), resolution), 1)
+    own = _last_digit(row)
+    digit = np.minimum(np.where(is_large | (size > 1000 * own), own, resolution), 1)
     addends = np.where(digit < 1, np.minimum(count * digit / 2, size / 1000), 0)
     exact = error <= digit / 2 + addends + 4 * epsilon * size + 1e-12 * largest
     # A series that doubles comes near its sums by itself.

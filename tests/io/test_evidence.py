@@ -63,6 +63,7 @@ def test_numbers_that_are_names(tmp_path, title, header, body):
     ("first", "body"),
     [
         ("0,1,2", lines(COUNTS, form="%d")),
+        ("10382,10147,10865", lines(COUNTS, form="%d")),
         ("400.175,410.351,433.212", lines(ROWS / 100, form="%.3f")),
         ("1,3,6", lines(ROWS - [7, 17, 27])),
         ("10,20,30", lines(ROWS)),
@@ -177,6 +178,12 @@ def test_a_series_as_pandas_writes_it(tmp_path):
     assert_array_equal(read(save(tmp_path, series.to_csv()))[1][:, 0], series)
     path = save(tmp_path, series.to_csv(index=False))
     assert_array_equal(read(path, **advice(path)[0])[1][:, 0], series)
+
+
+def test_totals_with_fewer_digits_than_rows_about_zero(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(30, 3)).round(9)
+    text = "a,b,c\n" + lines(rows, form="%.9f") + lines([rows.sum(axis=0)], form="%.6g")
+    assert_array_equal(read(save(tmp_path, text))[1], rows)
 
 
 def test_a_row_of_units_that_may_be_gaps(tmp_path):
