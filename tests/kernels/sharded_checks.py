@@ -66,6 +66,14 @@ def check(mesh, axis):
         assert_close(program(x, w), wanted, 1e-10)
         assert largest_exchange(program) <= 8 * (D + 1) ** 2, case
 
+    # Singular rows are factored where they lie. So are batches, with more members than devices.
+    repeated = rows[:4000, [0, 1, 0]]
+    summary = mvn.summarize(jax.device_put(repeated, x.sharding))
+    assert_close(summary.cov, np.cov(repeated.T, bias=True), 1e-12)
+    members = jax.device_put(rows[:64, :3].reshape(16, 4, 3), x.sharding)
+    merged = jax.vmap(lambda x: mvn.summarize(x[:2]).merge(mvn.summarize(x[2:])).cov)(members)
+    assert_close(np.asarray(merged)[-1], np.cov(rows[60:64, :3].T, bias=True), 1e-12)
+
     fit = mvn.fit(x, weights=np.ones(N))
     assert_close(fit.cov, wanted_cov, 1e-10)
     assert fit.cov.sharding.device_set == x.sharding.device_set
