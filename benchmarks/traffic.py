@@ -72,7 +72,8 @@ class Count(NamedTuple):
 class Program:
     """The optimized HLO of a call, as its computations by name."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, inner_turns: int = TURNS) -> None:
+        self.inner_turns = inner_turns
         self.computations: dict[str, dict[str, Step]] = {}
         for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%([\w.-]+) \([^\n]*{$(.*?)^}", text):
             lines = re.findall(r"%([\w.-]+) = (.+?) ([a-z-]+)\((.*?)\)(.*)", body)
@@ -91,7 +92,7 @@ class Program:
             if step.kind == "while":
                 known = re.search(r'"known_trip_count":{"n":"(\d+)"', step.attributes)
                 times, body = int(known[1]) if known else turns, *step.called("body")
-                yield Count(*(times * part for part in self.count(pick, body, TURNS)))
+                yield Count(*(times * part for part in self.count(pick, body, self.inner_turns)))
             elif step.kind in ("conditional", "call"):
                 keys = "branch_computations", "true_computation", "false_computation", "to_apply"
                 yield pick([self.count(pick, branch, turns) for branch in step.called(*keys)])

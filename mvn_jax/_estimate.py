@@ -12,7 +12,7 @@ from mvn_jax._data.shrinkage import oas_strength, shrunk_root
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.modes import constant, namespace, plain_rules, where_known
-from mvn_jax._runtime.placement import send_home
+from mvn_jax._runtime.placement import fetched_if_small, send_home
 from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve import failures
@@ -50,6 +50,8 @@ def closed_form(data: Any, shrinkage: Scalar | str = 0.0, *, weights: Any = None
     """
     strength = checked_objective(shrinkage).shrinkage
     summary, home = summary_of(data, weights)
+    if home is not None:
+        summary = fetched_if_small(summary)
     summary = summary if strength is None else _shrunk(summary, strength)
     estimate = _estimate if namespace(summary.root) is np else _compiled_estimate
     mean, root, status = estimate(summary.unnamed())

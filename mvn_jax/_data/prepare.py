@@ -209,6 +209,7 @@ def _home(array: object) -> Home | None:
 
 
 def _is_finite(summary: Summary) -> bool:
+    summary = placement.fetched_if_small(summary)
     return bool(np.isfinite(summary.mean).all() and np.asarray(summary.n) > 0)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float
 from scipy.linalg import blas, eigh_tridiagonal, lapack
 
@@ -21,9 +22,20 @@ NARROW = 8  # up to this many columns, a plain matrix product leaves the hardwar
 def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
     if isinstance(matrix, np.ndarray):
         return matrix.diagonal(axis1=-2, axis2=-1)
-    # jnp.diagonal is a gather, which fuses with nothing. A strided slice aborts XLA's GPU compiler.
-    on_diagonal = jnp.eye(matrix.shape[-1], dtype=bool)
-    return jnp.where(on_diagonal, matrix, 0).sum(-1)
+    # jnp.diagonal is a gather, which fuses with nothing.
+    if matrix.ndim == 2:
+        return _masked_diagonal(matrix)
+    return lax.platform_dependent(matrix, cpu=_strided_diagonal, default=_masked_diagonal)
+
+
+def _masked_diagonal(matrix: jax.Array) -> jax.Array:
+    return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(-1)
+
+
+def _strided_diagonal(matrix: jax.Array) -> jax.Array:
+    """It reads less of a large batch, but aborts XLA's GPU compiler."""
+    *batch, d, _ = matrix.shape
+    return lax.slice_in_dim(matrix.reshape(*batch, d * d), 0, d * d, d + 1, axis=-1)
 
 
 def diagonal_matrix(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:

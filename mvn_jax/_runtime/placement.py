@@ -11,12 +11,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
-from mvn_jax._runtime.modes import cast
+from mvn_jax._runtime.modes import cast, is_traced
 from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._runtime.values import read_only
 
 Device = Any  # `jax.Device`, which type checkers do not take for a type
 
+_SMALL_VALUES = 128**2
 _ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
 _WORTH_ALIGNING = 2**14  # bytes
 
@@ -65,6 +66,20 @@ def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, with floats as float64."""
     fetched = jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree)
     return cast(fetched, np.float64)
+
+
+def fetched_if_small(tree: PyTree) -> PyTree:
+    """As NumPy arrays, if they are small and on an accelerator.
+
+    The host does small algebra sooner than a card starts it. All copies share one wait, and JAX
+    keeps them for any later request.
+    """
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    if not arrays or is_traced(arrays) or is_in_host_memory(arrays[0]):
+        return tree
+    if any(array.size > _SMALL_VALUES for array in arrays):
+        return tree
+    return jax.device_get(tree)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

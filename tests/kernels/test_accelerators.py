@@ -12,6 +12,7 @@ import mvn_jax as mvn
 from benchmarks.data import sample, scale_tril
 from mvn_jax import reference
 from mvn_jax._kernels import accelerator, blocks, passes
+from mvn_jax._runtime import placement
 from tests.support import assert_close
 
 
@@ -110,3 +111,14 @@ def test_the_accelerator_algorithm_has_second_derivatives_and_batches(d):
         for function in (mvn.log_likelihood, reference.log_likelihood)
     )
     assert_close(found, wanted, 1e-11)
+
+
+def test_an_eager_closed_form_does_its_small_algebra_on_the_host(monkeypatch, compilations):
+    monkeypatch.setattr(placement, "is_in_host_memory", lambda array: False)
+    rows = sample(307, 5).astype(np.float32)
+    estimate = mvn.closed_form(jax.device_put(rows))
+    assert compilations == ["jit(summarize_rows)"]
+    assert isinstance(estimate.scale_tril, jax.Array) and estimate.mean.dtype == np.float32
+    assert_close(estimate.cov, np.cov(rows.T, bias=True), 1e-5)
+    with pytest.raises(mvn.NoMaximumError, match="columns 0, 4 are collinear"):
+        mvn.closed_form(jax.device_put(rows[:, [0, 1, 2, 3, 0]]))
