@@ -1,7 +1,6 @@
 """On which device, and in which precision, work is done and results are handed back."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,8 +17,6 @@ from mvn_jax._runtime.values import read_only
 Device = Any  # `jax.Device`, which type checkers do not take for a type
 
 _SMALL_VALUES = 128**2
-_ALIGNMENT = 64  # bytes, at which XLA reads a NumPy array in place
-_WORTH_ALIGNING = 2**14  # bytes
 
 
 def host_device() -> Device:
@@ -80,27 +77,6 @@ def fetched_if_small(tree: PyTree) -> PyTree:
     if any(array.size > _SMALL_VALUES for array in arrays):
         return tree
     return jax.device_get(tree)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
-    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
-def aligned(tree: PyTree) -> PyTree:
-    """With its large NumPy arrays where each call of a program does not copy them."""
-
-    def align(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray) or leaf.nbytes < _WORTH_ALIGNING:
-            return leaf
-        if leaf.flags.c_contiguous and leaf.ctypes.data % _ALIGNMENT == 0:
-            return leaf
-        copy = aligned_zeros(leaf.shape, leaf.dtype)
-        copy[...] = leaf
-        return copy
-
-    return jax.tree.map(align, tree)
 
 
 def is_in_host_memory(array: Array) -> bool:
