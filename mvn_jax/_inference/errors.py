@@ -81,7 +81,8 @@ def standard_errors(
         if report.gap is not None:  # at a closed form, both kinds of information invert by hand
             spreads, steps = _by_hand(model, problem.data, local, holds)
         else:
-            _check_size(local)
+            _check_size(local.free.sum())
+            _check_size(len(control.places(local.free)) // 2)  # a trace has to guess at that count
             spreads, steps = _by_autodiff(model, problem.data, local, holds, kind=information)
         _check_regular(steps, information)
         mean, cov, params = problem.home(spreads)
@@ -103,8 +104,8 @@ def _check_arguments(data: object, fit: Fit, information: str) -> None:
         )
 
 
-def _check_size(local: Local) -> None:
-    size = len(control.places(local.free))
+@where_known
+def _check_size(size: Scalar) -> None:
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"standard errors are limited to {MAX_PARAMETERS:,} parameters, not {size:,}"

@@ -76,5 +76,8 @@ def family(name, **options):
     return getattr(mvn.models, name)(*arguments, **options), covariance
 
 
-# Each compiles programs of its own, so only the first two run by default.
-NAMES = [*FAMILIES][:2] + [pytest.param(name, marks=pytest.mark.slow) for name in [*FAMILIES][2:]]
+# Each compiles programs of its own, so only the first runs by default.
+NAMES = [
+    name if name == "unstructured" else pytest.param(name, marks=pytest.mark.slow)
+    for name in FAMILIES
+]

@@ -43,6 +43,7 @@ def test_the_wald_test_of_equal_means_is_hotellings(unit):
     assert errors.test(differences) == pytest.approx((statistic, 2, stats.chi2.sf(statistic, 2)))
 
 
+@pytest.mark.slow
 def test_a_wald_test_under_jit():
     test = jax.jit(lambda rows: errors_of(None, rows).test(differences))(ROWS)
     statistic = hotelling(ROWS)[1]

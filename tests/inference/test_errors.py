@@ -94,6 +94,7 @@ def growth_curve(params):
     return GROWTH @ params["b"], root @ root.T + jnp.exp(params["s"]) * jnp.eye(4)
 
 
+@pytest.mark.slow
 def test_a_slope_variance_at_zero_leaves_the_errors_of_least_squares():
     random = np.random.default_rng(1)
     rows = GROWTH @ [5, 1, 0.5] + random.normal(size=(40, 1)) + random.normal(size=(40, 4))
