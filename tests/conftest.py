@@ -47,3 +47,10 @@ def release_compiled_programs():
     """Thousands of them would exhaust the memory mappings that a process may have."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compile_quickly(request):
+    """Tests are nearly all compilation. Those of the kernels keep the code that users get."""
+    tests_kernels = request.path.parent.name in ("kernels", "covariance", "differential")
+    jax.config.update("jax_disable_most_optimizations", not tests_kernels)
