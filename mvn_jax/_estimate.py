@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from mvn_jax._data.devices import fetched_if_small
 from mvn_jax._data.prepare import summary_of
 from mvn_jax._data.reader import NO_ROWS
 from mvn_jax._data.shrinkage import oas_strength, shrunk_root
 from mvn_jax._gaussian import Gaussian
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._runtime.modes import constant, namespace, plain_rules, where_known
-from mvn_jax._runtime.placement import fetched_if_small, send_home
+from mvn_jax._runtime.placement import send_home
 from mvn_jax._runtime.programs import bounded_jit
 from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve import failures

@@ -24,7 +24,7 @@ RowIndex = Any  # a pandas index; pandas is optional
 
 class Numbers(NamedTuple):
     values: Array  # NaN where an entry was null or masked
-    index: RowIndex | None = None
+    index: RowIndex = None
     columns: Names = None  # of a frame, or the name of a series
     epsilon: Any = FLOAT64_EPSILON  # of the type that each column was stored in
     observed: np.ndarray | None = None  # of a masked array

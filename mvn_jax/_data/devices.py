@@ -18,10 +18,11 @@ from mvn_jax._kernels.reduce import summarize_rows
 from mvn_jax._runtime.modes import cast, is_traced
 from mvn_jax._runtime.placement import at_once, is_in_host_memory, with_auto_axes
 from mvn_jax._runtime.programs import device_program
-from mvn_jax._runtime.types import Array
+from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._summary import Summary
 
 _BLAS_COLUMNS = 48  # from here on BLAS wins by its product for half of r^T r, which XLA lacks
+_SMALL_VALUES = 128**2
 
 
 class DeviceRows(NamedTuple):
@@ -123,6 +124,20 @@ class DeviceRows(NamedTuple):
         local = np.concatenate([_fetch(bits, slice(*span, 1)) for span in _spans(bits)])
         missing = np.unpackbits(local, axis=1, count=self.values.shape[1]).view(bool)
         return distinct_patterns(missing)
+
+
+def fetched_if_small(tree: PyTree) -> PyTree:
+    """As NumPy arrays, if they are small and on an accelerator.
+
+    The host does small algebra sooner than a card starts it. All copies share one wait, and JAX
+    keeps them for any later request.
+    """
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    if not arrays or is_traced(arrays) or is_in_host_memory(arrays[0]):
+        return tree
+    if any(array.size > _SMALL_VALUES for array in arrays):
+        return tree
+    return jax.device_get(tree)
 
 
 def _host_as_float(array: Array | None) -> Array | None:

@@ -14,7 +14,7 @@ from mvn_jax._data import builders, hosts, patterns
 from mvn_jax._data.arrange import Counts
 from mvn_jax._data.chunks import Chunk, Piece
 from mvn_jax._data.dataset import Dataset
-from mvn_jax._data.devices import DeviceRows
+from mvn_jax._data.devices import DeviceRows, fetched_if_small
 from mvn_jax._data.needs import Needs, never
 from mvn_jax._data.reader import NO_ROWS, ONLY_A_SUMMARY, Reader
 from mvn_jax._data.reweighted import Reweighted
@@ -209,7 +209,7 @@ def _home(array: object) -> Home | None:
 
 
 def _is_finite(summary: Summary) -> bool:
-    summary = placement.fetched_if_small(summary)
+    summary = fetched_if_small(summary)
     return bool(np.isfinite(summary.mean).all() and np.asarray(summary.n) > 0)
 
 

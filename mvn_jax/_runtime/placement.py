@@ -1,6 +1,7 @@
 """On which device, and in which precision, work is done and results are handed back."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,13 +11,11 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
-from mvn_jax._runtime.modes import cast, is_traced
+from mvn_jax._runtime.modes import cast
 from mvn_jax._runtime.types import Array, PyTree
 from mvn_jax._runtime.values import read_only
 
 Device = Any  # `jax.Device`, which type checkers do not take for a type
-
-_SMALL_VALUES = 128**2
 
 
 def host_device() -> Device:
@@ -30,6 +29,7 @@ def host_device() -> Device:
 def at_once() -> Iterator[None]:
     """Compute on known arrays now, apart from any transformation and any mesh of the caller."""
     with jax.core.eval_context():
+        no_mesh: contextlib.AbstractContextManager[None]
         try:
             no_mesh = jax.set_mesh(None)
         except ValueError:  # JAX refuses that under a named axis, as in `shard_map`
@@ -63,20 +63,6 @@ def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, with floats as float64."""
     fetched = jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree)
     return cast(fetched, np.float64)
-
-
-def fetched_if_small(tree: PyTree) -> PyTree:
-    """As NumPy arrays, if they are small and on an accelerator.
-
-    The host does small algebra sooner than a card starts it. All copies share one wait, and JAX
-    keeps them for any later request.
-    """
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    if not arrays or is_traced(arrays) or is_in_host_memory(arrays[0]):
-        return tree
-    if any(array.size > _SMALL_VALUES for array in arrays):
-        return tree
-    return jax.device_get(tree)
 
 
 def is_in_host_memory(array: Array) -> bool:
@@ -118,7 +104,7 @@ class Home(NamedTuple):
     @classmethod
     def of(cls, array: jax.Array) -> "Home":
         sharding: Sharding = array.sharding
-        device = min(sharding.addressable_devices, key=lambda device: device.id)
+        device = min(sharding.addressable_devices, key=operator.attrgetter("id"))
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, PartitionSpec())
         default = jax.config.values["jax_default_device"] or jax.local_devices()[0]

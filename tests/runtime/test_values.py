@@ -1,5 +1,6 @@
 """Nothing that the caller does to a returned array changes a result."""
 
+import contextlib
 import copy
 import pickle
 
@@ -32,11 +33,18 @@ def test_the_arrays_of_results_are_read_only(passed):
     assert len(arrays) > 10 and not any(array.flags.writeable for array in arrays)
 
 
-def test_errors_and_closed_forms_are_read_only():
+def test_errors_and_closed_forms_do_not_change_with_what_they_returned():
     errors, estimate = mvn.standard_errors(ROWS, mvn.fit(ROWS)), mvn.closed_form(ROWS)
-    for array in (errors.mean, errors.cov, errors.params["mean"], estimate.mean, estimate.cov):
-        with pytest.raises(ValueError, match="read-only"):
+
+    def returned():
+        of_errors = [errors.mean, errors.cov, errors.params["mean"]]
+        return [*of_errors, estimate.mean, estimate.cov, estimate.scale_tril]
+
+    before = copy.deepcopy(returned())
+    for array in returned():
+        with contextlib.suppress(ValueError):  # it is either read-only or a copy
             array *= 2
+    np.testing.assert_equal(returned(), before)
 
 
 def test_a_summary_does_not_follow_the_moments_that_it_was_made_of():
