@@ -23,9 +23,9 @@ Formed = TypeVar("Formed")
 class Comparison(NamedTuple):
     """A chi-square test: by the likelihood ratio, or Wald's."""
 
-    statistic: float
+    statistic: Scalar
     df: int
-    p_value: float
+    p_value: Scalar
 
     @classmethod
     def of(cls, gain: float, df: int) -> "Comparison":

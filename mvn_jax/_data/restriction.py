@@ -90,7 +90,7 @@ def _information_with_gaps(rows: DesignRows, cov: Matrix) -> Float[Array, "p p"]
         padded = jnp.pad(array, [(0, -m % count)] + [(0, 0)] * (array.ndim - 1))
         return padded.reshape(count, -1, *array.shape[1:])
 
-    def add(total: Array, block: DesignRows) -> tuple[Array, None]:
+    def add(total: jax.Array, block: DesignRows) -> tuple[jax.Array, None]:
         return total + jax.checkpoint(_block_information)(block, cov), None
 
     p = q if rows.design.ndim == 3 else q * d
@@ -121,7 +121,7 @@ def _shortened(rows: DesignRows) -> DesignRows:
     m, entries = len(rows.weights), rows.design[0].size
     if entries > _MOST_SHORTENED_ENTRIES:
         return rows
-    keys = np.zeros(m) if rows.mask is None else pattern_keys(rows.mask)
+    keys = np.zeros(m) if rows.mask is None else pattern_keys(np.asarray(rows.mask))
     _, pattern, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     is_frequent = sizes > max(1, entries // _ENTRIES_PER_ROW)
     order, ends = np.argsort(pattern, kind="stable"), np.cumsum(sizes)
@@ -143,7 +143,7 @@ def _shortened(rows: DesignRows) -> DesignRows:
     return jax.tree.map(lambda part: np.pad(part, [(0, spare)] + [(0, 0)] * (part.ndim - 1)), short)
 
 
-def _root_rows(moments: np.ndarray) -> np.ndarray:
+def _root_rows(moments: Array) -> np.ndarray:
     """The fewest rows R with R^T R = `moments`, by a Cholesky factorization with pivots."""
     spread = np.sqrt(np.diag(moments))
     units = np.where(spread > 0, spread, 1)

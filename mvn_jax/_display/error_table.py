@@ -37,7 +37,8 @@ def errors_text(fit: Fit, errors: PyTree) -> str:
     rows = list(map(_row, names, estimates[places], spreads[places], tables.flat(ranges)[places]))
     if hidden := shown.sum() - len(places):
         rows.append([f"({hidden:,} more)"])
-    text = tables.table([*row, *[""] * (len(_HEADS) - len(row))] for row in [_HEADS, *rows])
+    padded = (row + [""] * (len(_HEADS) - len(row)) for row in rows)
+    text = tables.table([_HEADS, *padded])
     if fit.zero_variances:
         held = tables.some(fit.zero_variances)
         text += f"\n\nAt a boundary, and held there for the other errors: {held}"

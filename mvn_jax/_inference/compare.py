@@ -56,10 +56,10 @@ def compare(restricted: Fit, full: Fit) -> Comparison:
 def _same_mean(one: Mean, other: Mean) -> bool:
     if not (isinstance(one, Regression) and isinstance(other, Regression)):
         return type(one) is type(other)
-    if one.intercept != other.intercept or (one.design is None) != (other.design is None):
+    if one.intercept != other.intercept:
         return False
-    if one.design is None:  # the covariates are columns of the data
-        return set(one.names or ()) == set(other.names or ())
+    if one.design is None or other.design is None:  # the covariates are columns of the data
+        return one.design is other.design and set(one.names or ()) == set(other.names or ())
     return np.array_equal(one.design, other.design, equal_nan=True)
 
 
