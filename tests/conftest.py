@@ -13,12 +13,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")  # for the processes that tests start
+# The tests run on a GPU if there is one. Several workers then have to share its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    """The commands that tests start keep their compiled programs out of the user's cache."""
+def child_processes(tmp_path_factory):
+    """Those that tests start run on the CPU, and keep their programs out of the user's cache."""
+    jax.devices()  # this process chooses its platform first
+    os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
