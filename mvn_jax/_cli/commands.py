@@ -99,7 +99,7 @@ def impute(arguments: argparse.Namespace) -> int:
         import pyarrow
 
         # A row without its covariates has no values either, or the fit would have refused it.
-        covariates = [table.columns.index(name) for name in source.mean.design]
+        covariates = [table.columns.index(name) for name in source.covariates]
         known = ~np.isnan(values[:, covariates]).any(axis=1)
         frame = mvn.impute(pyarrow.table(list(values[known].T), list(table.columns)), result)
         values = values.copy()
@@ -237,7 +237,7 @@ def _facts(source: Input, result: "mvn.Fit", report: "mvn.Report") -> dict[str, 
     return {
         "columns": [str(name) for name in result.columns or range(result.width)],
         "left_out": source.table.left_out if source.table else {},
-        "covariates": ["intercept", *source.mean.design] if source.mean else [],
+        "covariates": ["intercept", *source.covariates] if source.mean else [],
         **{name: getattr(result, name) for name in of_fit + matrices},
         "aic": result.aic if result.shrinkage is None else None,
         "bic": result.bic if result.shrinkage is None else None,

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ class Input(NamedTuple):
     dataset: "mvn.Dataset"
     model: "mvn.Model"
     mean: "mvn.Linear | None"
+    covariates: list[str]
     table: "mvn.Table | None"
 
     def profile(self) -> dict[str, np.ndarray]:
@@ -62,14 +63,15 @@ def read(arguments: argparse.Namespace, table: "mvn.Table | None") -> Input:
     """The table as the model wants it or, without one, a seeded sample."""
     columns = ["0", "1", "2", "3"] if table is None else list(table.columns)
     places = mvn.files.find_columns(arguments.covariates, columns, "--covariates: the selection")
-    labels = (table and table.labels) or columns
+    covariates = [columns[place] for place in places]
+    labels: Sequence = (table and table.labels) or columns  # a summary's need not be text
     mean = mvn.Linear([labels[place] for place in places], intercept=True) if places else None
     fitted = [name for place, name in enumerate(columns) if place not in places]
     model = make_model(arguments.model, fitted, mean)
     if table is not None:
         with telling(table):
-            return Input(mvn.prepare(table, model), model, mean, table)
+            return Input(mvn.prepare(table, model), model, mean, covariates, table)
     random = np.random.default_rng(0)
     rows = random.standard_normal((1000, 4)) @ random.standard_normal((4, 4)) + [1, -2, 30, 400]
     note("No file given: using a seeded sample of 1,000 rows and 4 columns.")
-    return Input(mvn.prepare(rows, model), model, mean, None)
+    return Input(mvn.prepare(rows, model), model, mean, covariates, None)
