@@ -86,14 +86,13 @@ def _are_collinear(
     """Whether a mean can pass through a combination of the suspect columns, to their rounding."""
     xp, eps = namespace(mean, data, stored, growth), rounding.epsilon(data.values.dtype)
     suspect_columns, suspect_rows = _suspects(data, growth)
-    # One more column than there are rows is collinear in any case, so no more need be looked at.
-    worst_first = xp.argsort(-growth.max(axis=0))[: len(data.values) + 1]
-    chosen, units = suspect_columns[worst_first], units[worst_first]
+    worst = _worst_columns(growth.max(axis=0), len(data.values))
+    chosen, units = suspect_columns[worst], units[worst]
 
-    magnitude = rounding.magnitudes(stored.anchor[worst_first], units)
-    finest = rounding.resolution(xp.maximum(stored.epsilon[worst_first], eps)) * magnitude
-    values = xp.take(data.values, worst_first, axis=1) * chosen / finest
-    covariates = _covariates(data, xp.take(mean, worst_first, axis=1) * chosen / magnitude)
+    magnitude = rounding.magnitudes(stored.anchor[worst], units)
+    finest = rounding.resolution(xp.maximum(stored.epsilon[worst], eps)) * magnitude
+    values = data.values[:, worst] * chosen / finest
+    covariates = _covariates(data, mean[:, worst] * chosen / magnitude)
     spreads, spent = _residual_spreads(values, covariates, chosen, data.weights * suspect_rows)
 
     # Too few rows are always collinear. Then ask whether something else explains the failure: a
@@ -105,8 +104,15 @@ def _are_collinear(
     is_explained = ((spreads > _ROUNDING_ONLY) & (spreads < narrowest)).any()
 
     # Values that we had to round ourselves, as under `jit` without x64, prove nothing.
-    are_as_stored = (~chosen | (stored.epsilon[worst_first] >= eps)).all()
+    are_as_stored = (~chosen | (stored.epsilon[worst] >= eps)).all()
     return xp.where(are_too_few, ~is_explained, are_as_stored & (spreads.min() <= _ROUNDING_ONLY))
+
+
+def _worst_columns(growth: Vector, rows: int) -> slice | Array:
+    """One more column than there are rows is collinear in any case, so no more need be seen."""
+    if len(growth) <= rows + 1:
+        return slice(None)
+    return namespace(growth).argsort(-growth)[: rows + 1]
 
 
 def _suspects(
