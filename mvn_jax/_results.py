@@ -183,9 +183,10 @@ class Fit(Value):
 
     @property
     def zero_variances(self) -> tuple[str, ...]:
-        places = np.flatnonzero(self._boundary)
-        names = self._model.boundary_names(self.params, self.columns) if len(places) else []
-        return tuple(names[place] for place in places)
+        if self._model is None:
+            return ()
+        naming = self._model.naming(self.params, self.columns)
+        return naming.boundary_names(np.flatnonzero(self._boundary))
 
     def check_unshrunk(self, what: str) -> None:
         if self.shrinkage is not None:

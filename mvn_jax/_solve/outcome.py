@@ -1,6 +1,5 @@
 """From where the search ended to a `Fit`."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -25,8 +24,12 @@ from mvn_jax.models._base import Estimates
 
 _SAME_MAXIMUM = 1e-6  # nats per row, between the values and as a divergence
 _COUNTS = ("n", "rows_used", "empty_rows", "missing_cells", "steps", "n_parameters")
-# The fields that users do not see keep the precision of the search, for `verify` and `compare`.
+# These fields are not sent to where the data were. The arrays among them keep the precision of the
+# search, for `verify` and `compare`.
 _AS_COMPUTED = ("_model", "_point", "_fingerprint", "_saturated", "_boundary", "_flat")
+_STATIC = ("model", "columns", "index")
+
+Fields = dict[str, PyTree]  # of a `Fit`, which is made only once, as that takes some time
 
 
 class Found(NamedTuple):
@@ -50,59 +53,58 @@ def needs_more_digits(problem: Problem, found: Found) -> bool:
 
 def assemble(problem: Problem, found: Found, options: Options, throw: bool) -> Fit:
     """The fit. An eager one that failed raises the error that says why, if it is to `throw`."""
-    fit = _without_estimates(problem, found.status)
+    fields = _without_estimates(problem, found.status)
     if found.best is not None:
-        fit = _with_estimates(fit, problem, found, options)
+        fields |= _estimates(problem, found, options)
     if problem.is_traced:
-        return fit
+        return Fit(**fields)
 
-    fit = _in_plain_numbers(fit)
+    fields |= _in_plain_numbers(fields)
     if found.count > 1:
-        fit = dataclasses.replace(fit, maxima=_distinct_maxima(problem, found))
-    kept = {name: getattr(fit, name) for name in _AS_COMPUTED}
-    at_home = problem.home(dataclasses.replace(fit, **dict.fromkeys(kept)))  # type: ignore[arg-type]
-    result = dataclasses.replace(at_home, **kept)
+        fields["maxima"] = _distinct_maxima(problem, found)
+    shown = {name: fields[name] for name in fields if name not in _AS_COMPUTED + _STATIC}
+    fit = Fit(**fields | problem.home(shown))
     if throw and not fit.converged:
-        error = causes.explain(problem, fit, options)
-        error.fit = result  # type: ignore[attr-defined]
+        error = causes.explain(problem, Fit(**fields), options)
+        error.fit = fit  # type: ignore[attr-defined]
         raise error
-    return result
+    return fit
 
 
-def _without_estimates(problem: Problem, status: Scalar) -> Fit:
+def _without_estimates(problem: Problem, status: Scalar) -> Fields:
     """What is known even of a fit that never started."""
     dataset, unknown = problem.dataset, np.full(problem.dataset.shape[1], np.nan)
-    return Fit(
-        params=None,
-        log_likelihood=unknown[0],
-        n_parameters=0,
-        status=status,
-        steps=0,
-        gradient_norm=unknown[0],
-        tolerance=unknown[0],
-        history=None,
-        n=dataset.n,
-        rows_used=dataset.counts.rows_used,
-        empty_rows=dataset.counts.empty_rows,
-        missing_cells=dataset.counts.missing_cells,
-        patterns=dataset.patterns,
-        maxima=(),
-        _mean=fixed(unknown),
-        _covariance=LowRank(unknown[:, None], unknown),
-        _slopes=None,
-        _boundary=np.zeros(0, bool),
-        _flat=0,
-        _saturated=None,
-        _fingerprint=fingerprint(dataset.data, dataset.marginals),
-        _model=None,
-        _point=None,
-        model=problem.model.name,
-        columns=dataset.columns,
-        index=None,
-    )
+    return {
+        "params": None,
+        "log_likelihood": unknown[0],
+        "n_parameters": 0,
+        "status": status,
+        "steps": 0,
+        "gradient_norm": unknown[0],
+        "tolerance": unknown[0],
+        "history": None,
+        "n": dataset.n,
+        "rows_used": dataset.counts.rows_used,
+        "empty_rows": dataset.counts.empty_rows,
+        "missing_cells": dataset.counts.missing_cells,
+        "patterns": dataset.patterns,
+        "maxima": (),
+        "_mean": fixed(unknown),
+        "_covariance": LowRank(unknown[:, None], unknown),
+        "_slopes": None,
+        "_boundary": np.zeros(0, bool),
+        "_flat": 0,
+        "_saturated": None,
+        "_fingerprint": fingerprint(dataset.data, dataset.marginals),
+        "_model": None,
+        "_point": None,
+        "model": problem.model.name,
+        "columns": dataset.columns,
+        "index": None,
+    }
 
 
-def _with_estimates(fit: Fit, problem: Problem, found: Found, options: Options) -> Fit:
+def _estimates(problem: Problem, found: Found, options: Options) -> Fields:
     assert found.best is not None and found.estimates is not None
     model, best, progress = problem.model, found.best, found.best.progress
     estimates, log_likelihood = found.estimates, found.log_likelihood
@@ -118,26 +120,25 @@ def _with_estimates(fit: Fit, problem: Problem, found: Found, options: Options) 
 
     frozen_model, frozen_data = constant((model, problem.data))
     identified = best.free.sum(dtype=np.int32) - best.flat
-    return dataclasses.replace(
-        fit,
-        params=estimates.named,
-        log_likelihood=log_likelihood,
-        n_parameters=xp.minimum(identified, frozen_model.landscape(frozen_data).most_identified),
-        status=status,
-        steps=progress.steps,
-        gradient_norm=progress.gradient_norm,
-        tolerance=progress.tolerance,
-        history=progress.history if options.method.history_length else None,
-        _mean=estimates.mean,
-        _covariance=estimates.covariance,
-        _slopes=estimates.slopes,
-        _boundary=best.boundary,
-        _flat=best.flat,
-        _saturated=frozen_model.saturated(frozen_data),
-        _model=model,
-        _point=found.params,
-        index=_row_labels(problem),
-    )
+    return {
+        "params": estimates.named,
+        "log_likelihood": log_likelihood,
+        "n_parameters": xp.minimum(identified, frozen_model.landscape(frozen_data).most_identified),
+        "status": status,
+        "steps": progress.steps,
+        "gradient_norm": progress.gradient_norm,
+        "tolerance": progress.tolerance,
+        "history": progress.history if options.method.history_length else None,
+        "_mean": estimates.mean,
+        "_covariance": estimates.covariance,
+        "_slopes": estimates.slopes,
+        "_boundary": best.boundary,
+        "_flat": best.flat,
+        "_saturated": frozen_model.saturated(frozen_data),
+        "_model": model,
+        "_point": found.params,
+        "index": _row_labels(problem),
+    }
 
 
 def _times(factor: Array, tree: PyTree) -> PyTree:
@@ -157,14 +158,15 @@ def _row_labels(problem: Problem) -> Index | None:
     return Index(dataset.index) if has_own_rows and dataset.index is not None else None
 
 
-def _in_plain_numbers(fit: Fit) -> Fit:
-    """With Python's numbers for the counts, a `Status` for its code, and no padding."""
-    counts: dict[str, Scalar] = {}
+def _in_plain_numbers(fields: Fields) -> Fields:
+    """Python's numbers for the counts, a `Status` for its code, and a history without padding."""
+    plain: Fields = {"status": Status(int(fields["status"]))}
     for name in _COUNTS:
-        count = float(getattr(fit, name))
-        counts[name] = int(count) if count.is_integer() and count < 2**53 else count
-    history = fit.history and History(*(log[: counts["steps"] + 1] for log in fit.history))
-    return dataclasses.replace(fit, status=Status(int(fit.status)), history=history, **counts)
+        count = float(fields[name])
+        plain[name] = int(count) if count.is_integer() and count < 2**53 else count
+    if fields["history"] is not None:
+        plain["history"] = History(*(log[: plain["steps"] + 1] for log in fields["history"]))
+    return plain
 
 
 def _distinct_maxima(problem: Problem, found: Found) -> tuple[Maximum, ...]:

@@ -109,9 +109,6 @@ class Bound:
     def naming(self, named: PyTree, columns: Names) -> Naming:
         return Naming(named)
 
-    def boundary_names(self, named: PyTree, columns: Names) -> tuple[str, ...]:
-        return self.naming(named, columns).boundary_names(None)
-
     def log_likelihood(self, params: PyTree, data: Data, objective: Scalar) -> Scalar:
         """What a fit reports, given the value that it has maximized."""
         return objective

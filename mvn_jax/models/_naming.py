@@ -57,7 +57,7 @@ class NamingByColumn(Naming):
 
     def boundary_names(self, places: np.ndarray) -> tuple[str, ...]:
         names = [each for name in self.can_vanish for each in self._boundary_names_of(name)]
-        return tuple(names[place] for place in (range(len(names)) if places is None else places))
+        return tuple(names[place] for place in places)
 
     def unused(self, free: Flags) -> None:
         return None
