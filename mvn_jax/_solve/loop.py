@@ -71,11 +71,6 @@ class Progress(NamedTuple):
     history: History
     memory: Memory | None
 
-    @property
-    def optimizer_state(self) -> PyTree:
-        """As the last update of a user's optimizer left it."""
-        return self.memory and self.memory.state
-
 
 def begin(
     params: PyTree, optimizer: Optimizer, local: Local | None, history_length: int

@@ -17,7 +17,7 @@ _OTHER_PROTOCOLS = {
 }
 
 
-class OtherProtocolError(TypeError):
+class OtherProtocolError(ValueError):
     """The optimizer does not take one gradient to one step."""
 
 

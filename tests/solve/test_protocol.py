@@ -65,5 +65,5 @@ def test_a_key_is_carried_from_one_set_of_coordinates_to_the_next():
     ],
 )
 def test_another_protocol_is_refused(optimizer, words):
-    with pytest.raises(TypeError, match=words):
+    with pytest.raises(ValueError, match=words):
         mvn.fit(ROWS, optimizer=optimizer)
