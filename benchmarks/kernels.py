@@ -14,9 +14,10 @@ from benchmarks import data, harness, peers
 from benchmarks.core import log_likelihood, moments_of, problem, raced
 from benchmarks.harness import HEADER, Call, best_seconds, milliseconds, print_header, print_row
 from benchmarks.peers import bind, installed
+from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import gaps
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax.covariance import Dense
+from mvn_jax.covariance import Dense, _passes
 
 Case = tuple[Call, dict[str, Call]]
 TOLERANCE = 2e-3  # loose enough to admit the peers' plain float32 sums
@@ -204,7 +205,8 @@ def incomplete(n: int, d: int, share: float) -> list[Call]:
 
     def planned(x: Any, mask: Any, *params: Any) -> Any:
         def total(mean: Any, cov: Any) -> Any:
-            return Dense(cov).total(Residuals(x, mean, mask=mask, used=len(x)), widths)
+            residuals = Residuals(x, mean, mask=mask, used=len(x))
+            return _passes.total(log_density, Dense(cov), residuals, widths)
 
         return jax.grad(total, (0, 1))(*params)
 

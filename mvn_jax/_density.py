@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike
 from mvn_jax._arrays import digits, labels
 from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._data.likelihood import log_density
-from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._kernels.sums import Residuals
 from mvn_jax._kernels.weights import check_weights, validity
 from mvn_jax._runtime.modes import namespace, stored
 from mvn_jax._runtime.programs import bounded_jit, refuse_forked_child
 from mvn_jax._runtime.types import Array, Names, PyTree, Scalar
 from mvn_jax._summary import Summary
 from mvn_jax.covariance import Structure, _broadcast, as_structure
-from mvn_jax.covariance._base import log_densities
+from mvn_jax.covariance._passes import Formula
 
 Matrices = PyTree  # a number, an array or a frame (..., d, d), or a covariance structure
 
@@ -52,8 +52,8 @@ def logpdf(
     kind, matrix = _one_matrix(cov, scale_tril, precision)
     if mask is None and digits.are_safe(x, mean, matrix):  # as below, but microseconds sooner
         refuse_forked_child()
-        return _each_row(log_densities, kind, x, mean, matrix)
-    return each_row(log_densities, matched(x, mean, matrix, kind, mask))
+        return _each_row(log_density, kind, x, mean, matrix)
+    return each_row(log_density, matched(x, mean, matrix, kind, mask))
 
 
 def log_likelihood(
@@ -175,21 +175,21 @@ def _check_labelled(name: str, parameter: Matrices, names: Names) -> None:
         )
 
 
-def each_row(function: RowFunction, arguments: Arguments) -> Array:
-    """`function(covariance, residuals, mask)` for each row, as JAX arrays."""
-    return _each_row(function, *_for_jax(arguments, _per_row_shapes))
+def each_row(formula: Formula, arguments: Arguments) -> Array:
+    """The formula's value for each row, as JAX arrays."""
+    return _each_row(formula, *_for_jax(arguments, _per_row_shapes))
 
 
-def each_host_row(function: RowFunction, arguments: Arguments) -> Array:
+def each_host_row(formula: Formula, arguments: Arguments) -> Array:
     """The same in NumPy's float64."""
     rows, mean, matrix, kind, mask, _ = _per_row_shapes(arguments)
     residuals = Residuals(rows, np.asarray(mean, np.float64), mask=mask)
-    return _broadcast.each_row(function, residuals, as_structure(matrix, rows.shape[-1], kind))
+    return _broadcast.each_row(formula, residuals, as_structure(matrix, rows.shape[-1], kind))
 
 
 @functools.partial(bounded_jit, static_argnums=(0, 1))
-def _each_row(function: RowFunction, kind: str, *parts: PyTree) -> jax.Array:
-    return stored(_broadcast.each_row(function, *_typed(_per_row_shapes, kind, *parts)))
+def _each_row(formula: Formula, kind: str, *parts: PyTree) -> jax.Array:
+    return stored(_broadcast.each_row(formula, *_typed(_per_row_shapes, kind, *parts)))
 
 
 @functools.partial(bounded_jit, static_argnums=(0,))
@@ -203,11 +203,13 @@ def _log_likelihood(kind: str, *parts: PyTree) -> jax.Array:
             f"{(*covariance.batch_shape, shape[-1], shape[-1])}"
         )
     if (weights := residuals.weights) is None:
-        return _broadcast.total(residuals, covariance)
+        return _broadcast.total(log_density, residuals, covariance)
     if weights.shape != (shape[:-1] or (1,)):
         raise ValueError(f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}")
     weights = weights.astype(residuals.mean.dtype)
-    return validity(weights) * _broadcast.total(residuals._replace(weights=weights), covariance)
+    return validity(weights) * _broadcast.total(
+        log_density, residuals._replace(weights=weights), covariance
+    )
 
 
 @functools.partial(bounded_jit, static_argnums=(2,))
@@ -218,7 +220,7 @@ def _summary_log_likelihood(n: Scalar, root: Array, kind: str, *parts: PyTree) -
             f"the rows of a Summary share one mean of shape ({len(root)},) and one {kind}"
         )
     deviations = jnp.concatenate([residuals.formed()[None], root.T])
-    log_det, distances = covariance.factored().terms(deviations)
+    log_det, distances = covariance.prepared().terms(deviations)
     return jnp.asarray(n, distances.dtype) * log_density(len(root), log_det, distances.sum())
 
 

@@ -18,7 +18,7 @@ from mvn_jax._arrays.numbers import Numbers, as_numbers
 from mvn_jax._arrays.wording import listing
 from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime.control import host_or_jax
 from mvn_jax._runtime.modes import namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import device_program, in_place, program
@@ -26,9 +26,10 @@ from mvn_jax._runtime.threads import by_blocks
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._runtime.values import Value, read_only
 from mvn_jax.covariance import Cholesky, Covariance, Dense, Structure, as_structure
-from mvn_jax.covariance._base import CoarseCholesky, RowMap, log_densities, squared_distances
+from mvn_jax.covariance._base import CoarseCholesky, RowMap
 from mvn_jax.covariance._custom import UsersStructure
 from mvn_jax.covariance._divergence import twice_divergence
+from mvn_jax.covariance._passes import Formula
 
 Columns = Sequence[Hashable] | np.ndarray | int | str
 Labels = tuple[Names, labels.Index | None]
@@ -152,13 +153,13 @@ class Gaussian(Value):
         self, x: Float[Array, "... d"], mask: Bool[Array, "... d"] | None = None
     ) -> Float[Array, "..."]:
         """The log-density of each row, in the columns where `mask` is True."""
-        return self._each_row(log_densities, x, mask)
+        return self._each_row(log_density, x, mask)
 
     def mahalanobis(
         self, x: Float[Array, "... d"], mask: Bool[Array, "... d"] | None = None
     ) -> Float[Array, "..."]:
         """The squared Mahalanobis distance of each row from the mean."""
-        return self._each_row(squared_distances, x, mask)
+        return self._each_row(_distance, x, mask)
 
     def sample(self, key: jax.Array, shape: int | Sequence[int] = ()) -> Float[Array, "... d"]:
         """Draws of shape (*shape, *batch, d), differentiable in the mean and the covariance."""
@@ -228,7 +229,7 @@ class Gaussian(Value):
         mean, structure = host_or_jax(take, self.mean, self.structure)
         return Gaussian.of(mean, structure, self._names(kept), self.index)
 
-    def _each_row(self, function: RowFunction, x: Array, mask: Array | None) -> Array:
+    def _each_row(self, formula: Formula, x: Array, mask: Array | None) -> Array:
         mean: Array | Numbers = self.mean
         if self.index is not None:
             mean = Numbers(self.mean, self.index.labels, self.columns)
@@ -237,8 +238,8 @@ class Gaussian(Value):
             rows, mask = jax.tree.map(lambda a: a[..., None], (arguments.rows, arguments.mask))
             arguments = arguments._replace(rows=rows, mask=mask)
         if namespace(arguments) is not np:
-            return _density.each_row(function, arguments)
-        return host_or_jax(lambda: _density.each_host_row(function, arguments))
+            return _density.each_row(formula, arguments)
+        return host_or_jax(lambda: _density.each_host_row(formula, arguments))
 
     def _places(self, columns: Columns) -> np.ndarray:
         """The positions of columns that are given by name, by position, or by a boolean mask."""
@@ -349,6 +350,10 @@ def _apply(function: Callable[..., Array], *arguments: _Parts | Structure) -> Ar
 
 
 _compiled = functools.cache(in_place)
+
+
+def _distance(cells: Array, log_det: Array, distance: Array) -> Array:
+    return distance
 
 
 def _dense(structure: Structure) -> Array:

@@ -21,8 +21,8 @@ from mvn_jax._runtime.modes import namespace, plain_rules, where_known
 from mvn_jax._runtime.programs import in_place
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._status import Status
-from mvn_jax.covariance import Structure
-from mvn_jax.covariance._base import Marginalizing
+from mvn_jax.covariance import Structure, _passes
+from mvn_jax.covariance._serial import Serial
 
 _FREQUENT = 100  # rows of a pattern, for which a regression of its own is worth its overhead
 
@@ -133,7 +133,7 @@ def _conditional(
 
 def _shares_regressions(covariance: Structure) -> bool:
     """Whether rows with the same gaps gain from one regression, which may be a dense matrix."""
-    return not covariance.batch_shape and not isinstance(covariance, Marginalizing)
+    return not covariance.batch_shape and not isinstance(covariance, Serial)
 
 
 def _by_pattern(values: np.ndarray, mean: np.ndarray, covariance: Structure) -> tuple[Array, Array]:
@@ -168,7 +168,8 @@ def _filled(
 ) -> tuple[Array, Array]:
     xp = namespace(values, residuals, covariance)
     observed = ~xp.isnan(values)
-    expected, variances = covariance.conditional(xp.where(observed, residuals, 0), observed)
+    known = xp.where(observed, residuals, 0)
+    expected, variances = _passes.conditional(covariance, known, observed)
     spread = xp.sqrt(xp.where(observed, 1, xp.maximum(variances, 0)))
     return xp.where(observed, values, mean + expected), xp.where(observed, 0, spread)
 

@@ -11,14 +11,16 @@ last two terms, in whatever way its structure makes cheapest.
 import math
 from collections.abc import Callable
 from dataclasses import field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from mvn_jax._kernels.forms import Pooled
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Scalar, pytree, static
+from mvn_jax.covariance import Structure, _passes
 
 Table = Float[Array, "m d"]
 Mask = Bool[Array, "m d"]  # True where observed
@@ -27,19 +29,6 @@ Mask = Bool[Array, "m d"]  # True where observed
 def log_density(cells: Scalar, log_det: Scalar, distance: Scalar) -> Array:
     """The formula above. It is linear, so each term may also be a sum over rows."""
     return -(cells * math.log(2 * math.pi) + log_det + distance) / 2
-
-
-class Evaluable(Protocol):
-    """What the data ask of a covariance; `covariance/` derives it from three simpler methods."""
-
-    def terms(self, residuals: Table, mask: Mask | None = None) -> tuple[Array, Array]:
-        """log det S and r^T S^-1 r, in the observed columns of each row."""
-
-    def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
-        """The weighted sum of the rows' log-densities, a block of rows at a time."""
-
-    def pooled_total(self, residuals: "Pooled") -> Array | None:
-        """The same from a few products with the rows, or None if that would gain nothing."""
 
 
 @pytree
@@ -53,22 +42,24 @@ class Data:
     design: Float[Array, "m *d p"] | Any = None  # the covariates of each row, or of each cell
     sums: Float[Array, "2 d"] | None = field(default=None, kw_only=True)  # see `Pooled`
     # From the log-likelihood and the covariance to the objective, as with shrinkage and REML.
-    term: Callable[[Scalar, Any], Scalar] | None = field(default=None, kw_only=True)
+    term: Callable[[Scalar, Structure], Scalar] | None = field(default=None, kw_only=True)
 
     is_reduced: ClassVar[bool] = False
 
-    def objective(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def objective(self, mean: Float[Array, "#m d"], covariance: Structure) -> Array:
         """What a fit maximizes."""
         value = self.log_likelihood(mean, covariance)
         return value if self.term is None else self.term(value, covariance)
 
-    def log_likelihood(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def log_likelihood(self, mean: Float[Array, "#m d"], covariance: Structure) -> Array:
         """`mean` has one row, which all share, or one for each."""
-        may_pool = self.sums is not None and len(mean) == 1
-        pooled = covariance.pooled_total(Pooled(self, mean)) if may_pool else None
-        return self.row_by_row(mean, covariance) if pooled is None else pooled
+        if self.sums is not None and len(mean) == 1 and not covariance.batch_shape:
+            rows = Pooled(self.n, self.values, self.weights, self.ones, self.sums, mean)
+            if (terms := covariance.pooled(rows)) is not None:
+                return log_density(*terms)
+        return self.row_by_row(mean, covariance)
 
-    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Structure) -> Array:
         raise NotImplementedError
 
     @property
@@ -95,7 +86,7 @@ class Moments(Data):
 
     is_reduced = True
 
-    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Structure) -> Array:
         mean = self.ones * mean if len(mean) == 1 else mean
         log_det, distances = covariance.terms(self.values - mean)
         return self.n * log_density(self.values.shape[1], log_det, distances.sum())
@@ -117,10 +108,10 @@ class Rows(Data):
     used: Scalar | None = None  # their number before padding
     widths: tuple[int, ...] | None = static(default=None)  # the numbers of gaps to compile for
 
-    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Evaluable) -> Array:
+    def row_by_row(self, mean: Float[Array, "#m d"], covariance: Structure) -> Array:
         mean = mean[0] if len(mean) == 1 else mean
         residuals = Residuals(self.values, mean, None, self.weights, self.mask, self.used)
-        return covariance.total(residuals, self.widths)
+        return _passes.total(log_density, covariance, residuals, self.widths)
 
     def differentiable(self) -> "Rows":
         return replace(self, used=None)  # reverse mode needs a loop of known length
@@ -129,29 +120,3 @@ class Rows(Data):
         if self.origins is None:
             return per_observation
         return namespace(per_observation, self.origins).asarray(per_observation)[self.origins]
-
-
-class Pooled(NamedTuple):
-    """The residuals of complete rows about one mean, never formed.
-
-    `data.sums` has each column's weighted sum of values and of squares, which no step changes.
-    """
-
-    data: Any
-    mean: Float[Array, "1 d"]
-
-    def squares(self) -> Float[Array, " d"]:
-        (first, second), mean = self.data.sums, self.mean[0]
-        return second - mean * (2 * first - self.data.n * mean)
-
-    def scatter(self) -> Float[Array, "d d"]:
-        """The sum of r r^T, up to an antisymmetric part. A loop computes the product once."""
-        values, shift = self.data.values, self.data.sums[0] - self.data.n * self.mean / 2
-        return values.T @ (self.data.weights[:, None] * values) - 2 * shift.T * self.mean
-
-    def times(self, matrix: Float[Array, "d k"]) -> Float[Array, "m k"]:
-        return self.data.values @ matrix - self.data.ones * (self.mean @ matrix)
-
-    def columns(self, places: Int[Array, " k"]) -> Float[Array, "m k"]:
-        xp = namespace(self, places)
-        return xp.take(self.data.values, places, 1) - self.data.ones * xp.take(self.mean, places, 1)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from mvn_jax._data.likelihood import Data
+from mvn_jax._data.likelihood import Data, log_density
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime import control
@@ -21,8 +21,8 @@ from mvn_jax._runtime.programs import program
 from mvn_jax._runtime.types import Array
 from mvn_jax._solve.curvature import dense_matrix, derivatives
 from mvn_jax._solve.local import Flat, Local
-from mvn_jax.covariance import Dense
-from mvn_jax.covariance._base import check_dense_size, log_densities
+from mvn_jax.covariance import Dense, _passes
+from mvn_jax.covariance._base import check_dense_size
 
 Information = Literal["observed", "expected", "sandwich"]
 Steps = Float[Array, "k size"]
@@ -112,9 +112,7 @@ def _score_product(local: Local, data: Data, direction: Flat) -> Flat:
     def densities(step: Flat) -> Array:
         mean, covariance = local.gaussian(local.moved(step).params, data)
         residuals = Residuals(data.values, mean[0] if len(mean) == 1 else mean, mask=data.mask)
-        if covariance.batch_shape:
-            return log_densities(covariance.factored(), residuals.formed(), data.mask)
-        return covariance.each(log_densities, residuals)
+        return _passes.each_row(log_density, covariance, residuals)
 
     origin, direction = control.varying_like((local.here(data), direction), ())
     _, scores = jax.linearize(densities, origin)

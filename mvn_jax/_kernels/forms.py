@@ -1,24 +1,24 @@
-"""What a pass over rows asks of a covariance, and the block of rows that it hands over."""
+"""The forms in which a pass hands rows to a covariance, and how many it takes at a time."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels.gradients import nonzero
-from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import plain_rules
-from mvn_jax._runtime.types import Array, PyTree, Scalar, pytree, static
+from mvn_jax._runtime.types import Array, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
 
 _SUMMED_WIDTH = 2**13  # XLA adds up longer rows ten times slower than it multiplies them by ones
-STREAMED_VALUES = 2**20  # in a block that is only added up, which is enough for several threads
+_STREAMED_VALUES = 2**20  # in a block that is only added up, which is enough for several threads
 _CACHED_VALUES = 2**17
 _FEWEST_ROWS = 32  # fewer would not fill the vector registers, nor pay for adding up a gradient
 
@@ -31,10 +31,10 @@ class Block:
     take it as one more row, where the whole table would need one more matrix product.
     """
 
-    table: Any  # (n, d), with zeros in the gaps
-    shift: Any  # (d,)
-    weights: Any  # (n,), or None
-    mask: Any  # (n, d), or None
+    table: Float[Array, "n d"]  # with zeros in the gaps
+    shift: Float[Array, " d"]
+    weights: Float[Array, " n"] | None
+    mask: Bool[Array, "n d"] | None
     is_weighted: bool = static(default=True)  # if not, the weights only leave out rows of zeros
     forward_only: bool = static(default=False)  # whether a gradient is never reversed again
 
@@ -42,10 +42,7 @@ class Block:
         residuals = self.table - self.shift
         return residuals if self.mask is None else jnp.where(self.mask, residuals, 0)
 
-    def mapped(self, linear: Callable[[Array], Array]) -> Array:
-        return linear(self.table) - linear(self.shift[None])
-
-    def sum(self, values: Any) -> Array:
+    def sum(self, values: Scalar | Array) -> Array:
         """Over the rows, with their weights. One number stands for the same in each."""
         if np.ndim(values) == 0:
             return values * self.count()
@@ -62,7 +59,7 @@ class Block:
         first, second = (self._column_sums(part, weights) for part in (self.table, self.table**2))
         return counts, second - self.shift * (2 * first - counts * self.shift)
 
-    def _column_sums(self, table: Array, weights: Any) -> Array:
+    def _column_sums(self, table: Array, weights: Array | None) -> Array:
         if table.shape[1] <= _SUMMED_WIDTH:
             weighted = table if weights is None else weights[:, None] * table
             return weighted.sum(axis=0, dtype=self.table.dtype)
@@ -70,60 +67,58 @@ class Block:
         return (ones if weights is None else weights) @ table
 
     def count(self) -> Array:
-        return (
-            count_of(self.table, self.shift.dtype) if self.weights is None else self.weights.sum()
-        )
+        if self.weights is None:
+            return count_of(self.table, self.shift.dtype)
+        return self.weights.sum()
 
 
-class Form:
-    """A covariance with all the work done that its blocks of rows can share. It is a pytree."""
+class Pooled(NamedTuple):
+    """All complete rows of a fit about one mean, with sums of theirs that no step changes."""
 
-    def terms(self, residuals: Any, mask: Any) -> tuple[Array, Array]:
-        """log det S and r^T S^-1 r, in the columns where `mask` is True. r is zero elsewhere."""
-        raise NotImplementedError
+    n: Scalar
+    values: Float[Array, "m d"]
+    weights: Float[Array, " m"]
+    ones: Float[Array, "#m 1"]  # how much of the mean is in each row
+    sums: Float[Array, "2 d"]  # of each column's weighted values, and of their squares
+    mean: Float[Array, "1 d"]
 
-    def summed(self, block: Block) -> Sums:
-        """The same, added up: in a way that makes the gradient cheap, if there is one."""
-        log_det, distance = self.terms(block.residuals(), block.mask)
-        cells = block.table.shape[1] if block.mask is None else count_by_row(block.mask)
-        return block.sum(cells), block.sum(log_det), block.sum(distance)
+    def residuals(self) -> Float[Array, "m d"]:
+        return self.values - self.ones * self.mean
 
-    @property
-    def values_per_row(self) -> int:
-        """About how many numbers it holds for each row while it works."""
-        raise NotImplementedError
+    def squares(self) -> Float[Array, " d"]:
+        """Each column's sum of squared residuals, without a look at the rows."""
+        (first, second), mean = self.sums, self.mean[0]
+        return second - mean * (2 * first - self.n * mean)
 
-    @property
-    def cached_rows(self) -> int:
-        """How many rows a CPU should take at once."""
-        return max(1, _CACHED_VALUES // self.values_per_row // _FEWEST_ROWS) * _FEWEST_ROWS
-
-    @property
-    def efforts(self) -> int:
-        return 1
-
-    def effort(self, mask: Bool[Array, "n d"]) -> Array:
-        """A rank below `efforts` for each row. A block takes as long as its highest."""
-        raise NotImplementedError
-
-    def run(self, function: Callable[["Form"], PyTree]) -> PyTree:
-        return function(self)
+    def scatter(self) -> Float[Array, "d d"]:
+        """The sum of r r^T, up to an antisymmetric part. A loop computes the product once."""
+        product = self.values.T @ (self.weights[:, None] * self.values)
+        shift = self.sums[0] - self.n * self.mean / 2
+        return product - 2 * shift.T * self.mean
 
 
-@pytree
-class Either(Form):
-    """The quick form where it is accurate, and else the careful one."""
+class Pace(NamedTuple):
+    """How a pass cuts the rows into blocks."""
 
-    is_accurate: Scalar
-    quick: Form
-    careful: Form
+    values_per_row: int  # about how many numbers the work holds for each row
+    cached_rows: int  # how many rows a CPU should take at once
+    efforts: int = 1
+    # From the mask, a rank below `efforts` for each row. A block takes as long as its highest.
+    effort: Callable[[Bool[Array, "n d"]], Array] | None = None
 
-    def run(self, function: Callable[[Form], PyTree]) -> PyTree:
-        branches = [functools.partial(function, form) for form in (self.quick, self.careful)]
-        return control.either(self.is_accurate, *branches)
+    @classmethod
+    def of(cls, values_per_row: int, fewest_rows: int = _FEWEST_ROWS) -> "Pace":
+        """Blocks that stay in a core's cache."""
+        rows = _CACHED_VALUES // values_per_row // _FEWEST_ROWS * _FEWEST_ROWS
+        return cls(values_per_row, max(rows, fewest_rows))
+
+    @classmethod
+    def streamed(cls, d: int, copies: int, fewest_rows: int = 16) -> "Pace":
+        """Larger ones, for work that does little more than read so many copies of each row."""
+        return cls(copies * d, max(_STREAMED_VALUES // d, fewest_rows))
 
 
-def count_of(rows: Array, dtype: Any) -> Array:
+def count_of(rows: Array, dtype: DTypeLike) -> Array:
     """Their number, which may be symbolic, or too large for an int32."""
     n = rows.shape[0]
     return jnp.asarray(n if jax.export.is_symbolic_dim(n) else float(n), dtype)
@@ -146,7 +141,9 @@ def weighted_scatter(columns: Float[Array, "d n"], weights: Float[Array, " n"]) 
 
 @functools.partial(weighted_scatter.defjvp, symbolic_zeros=True)
 @plain_rules
-def _weighted_scatter_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _weighted_scatter_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """Symmetry saves one of three products."""
     (columns, weights), (columns_dot, weights_dot) = primals, nonzero(tangents)
     right = lax.optimization_barrier((columns * weights).T)

@@ -19,7 +19,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mvn_jax._kernels import lists
-from mvn_jax._kernels.forms import Block, Form, Sums, weighted_scatter
+from mvn_jax._kernels.forms import Block, Sums, weighted_scatter
 from mvn_jax._kernels.gradients import with_gradient
 from mvn_jax._kernels.widths import block_rows
 from mvn_jax._kernels.widths import plan as plan
@@ -43,7 +43,7 @@ class _System(NamedTuple):
 
 
 @pytree
-class Listed(Form):
+class Listed:
     """Inverts a submatrix of K or of S for each row. A block takes the least width that it can."""
 
     matrices: Float[Array, "sides d d"]  # K and perhaps S, in units of `spread`

@@ -6,13 +6,13 @@ The gradient of a sum is added up in the same pass as its value, so nothing is k
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from mvn_jax._kernels.blocks import (
     BlockFunction,
@@ -22,7 +22,7 @@ from mvn_jax._kernels.blocks import (
     over_shards,
     row_count,
 )
-from mvn_jax._kernels.forms import Block, Form
+from mvn_jax._kernels.forms import Block, Pace
 from mvn_jax._kernels.forms import count_by_row as count_by_row
 from mvn_jax._kernels.gradients import joined, value_and_gradient, with_gradient
 from mvn_jax._kernels.weights import without_void_rows
@@ -30,7 +30,8 @@ from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.threads import by_blocks
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 
-RowFunction = Callable[[Any, Array, Array | None], PyTree]  # of a form, residuals and their mask
+RowFunction = Callable[..., PyTree]  # of what all rows share, some residuals, and their mask
+Skip = Int[Array, ""] | None  # how many of a block's first rows another block takes care of
 
 _MOST_VALUES = 2**23  # that a CPU's block holds, unless one row takes more
 # So many blocks are sorted at a time. With more, fewer of them mix cheap and dear rows.
@@ -56,12 +57,11 @@ class Residuals(NamedTuple):
             residuals = namespace(self).where(self.mask, residuals, 0)
         return residuals if self.weights is None else without_void_rows(residuals, self.weights)
 
-    def split(self) -> tuple[Any, Any]:
-        """The fields with an entry for each row, and the others."""
-        own = (True, self.mean.ndim == 2, np.ndim(self.fine) == 2, True, True, False)  # type: ignore[arg-type]
-        pairs = [(x, None) if is_own else (None, x) for x, is_own in zip(self, own, strict=True)]
-        per_row, shared = zip(*pairs, strict=True)
-        return Residuals(*per_row), Residuals(*shared)
+    def split(self) -> tuple["Residuals", "Residuals"]:
+        """The fields with an entry for each row, and the others. Each has None for the rest."""
+        shared = [name for name in ("mean", "fine") if np.ndim(getattr(self, name)) < 2] + ["used"]
+        per_row = [name for name in self._fields if name not in shared]
+        return self._replace(**dict.fromkeys(shared)), self._replace(**dict.fromkeys(per_row))
 
     def each_part(self, function: Callable[[Array], Array]) -> "Residuals":
         """Apply `function` to the arrays that have columns."""
@@ -78,7 +78,7 @@ class Residuals(NamedTuple):
             lambda part: lax.slice_in_dim(part, chosen.start, chosen.stop, axis=-1)
         )
 
-    def without(self, skip: Any) -> "Residuals":
+    def without(self, skip: Skip) -> "Residuals":
         """With residuals of zero in the first `skip` rows."""
         if skip is None:
             return self
@@ -86,7 +86,7 @@ class Residuals(NamedTuple):
         mask = jnp.broadcast_to(kept, self.rows.shape) if self.mask is None else kept & self.mask
         return self._replace(mask=mask)
 
-    def kept_weights(self, skip: Any) -> Array | None:
+    def kept_weights(self, skip: Skip) -> Array | None:
         """The weights, and zero for the first `skip` rows."""
         if skip is None:
             return self.weights
@@ -94,122 +94,129 @@ class Residuals(NamedTuple):
         return jnp.where(jnp.arange(len(self.rows), dtype=np.int32) >= skip, weights, 0)
 
 
-def each_row(function: RowFunction, form: Form, residuals: Residuals) -> PyTree:
-    if namespace(form, residuals) is np:
-        return form.run(functools.partial(_each_host_row, function, residuals))
+def each_row(function: RowFunction, shared: PyTree, residuals: Residuals, pace: Pace) -> PyTree:
+    """`function(shared, residuals, mask)` of each block, joined."""
+    if namespace(shared, residuals) is np:
+        return _each_host_row(function, shared, residuals, pace)
 
-    def on_block(block: Residuals, shared: Any, _: Any) -> PyTree:
-        block = joined(block, shared[0])
-        return None, function(shared[1], block.formed(), block.mask)
+    def on_block(block: Residuals, both: tuple[Residuals, PyTree], _: Skip) -> PyTree:
+        common, shared = both
+        block = joined(block, common)
+        return None, function(shared, block.formed(), block.mask)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # keeps nothing but the arguments
-    def run(form: Form, per_row: Residuals, common: Residuals) -> PyTree:
-        return form.run(lambda form: _pass(on_block, per_row, common, form, is_sorted=False)[1])
-
-    return run(form, *residuals.split())
+    return _pass(on_block, *residuals.split(), shared, pace)[1]
 
 
 def total(
-    formula: Callable[..., Array], form: Form, residuals: Residuals, is_sorted: bool
+    function: Callable[[PyTree, Block], Array], shared: PyTree, residuals: Residuals, pace: Pace
 ) -> Array:
-    """`formula` of the form's sums over all rows, each counted as often as its weight says."""
+    """The sum of `function(shared, block)` over the blocks."""
 
-    def block_total(skip: Any, own: Residuals, common: Residuals, form: Form) -> Array:
+    def block_total(skip: Skip, own: Residuals, common: Residuals, shared: PyTree) -> Array:
         rows = joined(own, common)
         shift = jnp.zeros(rows.mean.shape[-1], rows.mean.dtype)
         if common.mean is not None:
             centre = constant(common.mean)
             rows = rows._replace(mean=centre)
             shift = jnp.where(jnp.isfinite(centre), common.mean - centre, 0)
-        table, weights = rows.without(skip).formed(), rows.kept_weights(skip)
-        kinds = rows.weights is not None, common.used is not None
-        return formula(*form.summed(Block(table, shift, weights, rows.mask, *kinds)))
+        block = Block(
+            rows.without(skip).formed(),
+            shift,
+            rows.kept_weights(skip),
+            rows.mask,
+            is_weighted=rows.weights is not None,
+            forward_only=common.used is not None,
+        )
+        return function(shared, block)
 
     @with_gradient
-    def evaluate(moving: PyTree, per_row: Residuals, common: Residuals, form: Form) -> PyTree:
-        def on_block(block: Residuals, shared: PyTree, skip: Any) -> PyTree:
-            function = functools.partial(block_total, skip)
-            value, (own, *others) = value_and_gradient(function, moving, block, *shared)
-            return (value, others), own
+    def evaluate(moving: PyTree, per_row: Residuals, common: Residuals, shared: PyTree) -> PyTree:
+        def on_block(block: Residuals, both: tuple[Residuals, PyTree], skip: Skip) -> PyTree:
+            of_block = functools.partial(block_total, skip)
+            value, (in_own, *in_both) = value_and_gradient(of_block, moving, block, *both)
+            return (value, in_both), in_own
 
-        (value, others), own = _pass(on_block, per_row, common, form, is_sorted)
-        return value, (own, *others)
+        (value, in_both), in_own = _pass(on_block, per_row, common, shared, pace)
+        return value, (in_own, *in_both)
 
-    return form.run(functools.partial(evaluate, *residuals.split()))
+    return evaluate(*residuals.split(), shared)
 
 
 def _pass(
-    function: BlockFunction, per_row: Residuals, common: Residuals, form: Form, is_sorted: bool
+    function: BlockFunction, per_row: Residuals, common: Residuals, shared: PyTree, pace: Pace
 ) -> tuple[PyTree, PyTree]:
-    """Add up and join `function(block, (common, form), skip)`."""
+    """Add up and join `function(block, (common, shared), skip)`."""
 
-    def on_shard(shard: Residuals, shared: PyTree) -> PyTree:
+    def on_shard(shard: Residuals, both: tuple[Residuals, PyTree]) -> PyTree:
         n = shard.rows.shape[0]
-        used = shared[0].used if n == row_count(per_row) else None
+        used = both[0].used if n == row_count(per_row) else None
 
         def run(on_cpu: bool) -> PyTree:
             if jax.export.is_symbolic_dim(n):
-                return function(shard, shared, None)
-            limit, chunk = _cached_rows(form), _SORTED_BLOCKS * _cached_rows(form)
-            if not on_cpu:
-                limit = accelerator_rows(shard.rows, _row_bytes(form, joined(shard, common)))
-                chunk = limit * _SORTED_LARGE_BLOCKS
-            if is_sorted or form.efforts == 1 or n <= 2 * limit:
-                return over_blocks(function, shard, shared, limit, used)
-            on_chunk = functools.partial(_in_order_of_effort, function, limit)
-            return over_blocks(on_chunk, shard, shared, chunk, used)
+                return function(shard, both, None)
+            limit, chunk = _sizes(joined(shard, common), pace, on_cpu)
+            if pace.efforts == 1 or n <= 2 * limit:
+                return over_blocks(function, shard, both, limit, used)
+            on_chunk = functools.partial(_in_order_of_effort, function, pace, limit)
+            return over_blocks(on_chunk, shard, both, chunk, used)
 
         return by_platform(run, shard.rows)
 
-    return over_shards(on_shard, per_row, (common, form))
+    return over_shards(on_shard, per_row, (common, shared))
+
+
+def _sizes(shard: Residuals, pace: Pace, on_cpu: bool) -> tuple[int, int]:
+    """How many rows make a block, and how many are sorted at a time."""
+    if on_cpu:
+        return _cached_rows(pace), _SORTED_BLOCKS * _cached_rows(pace)
+    row_bytes = 2 * pace.values_per_row * shard.mean.dtype.itemsize  # half are for a gradient
+    limit = accelerator_rows(shard.rows, row_bytes)
+    return limit, limit * _SORTED_LARGE_BLOCKS
 
 
 def _in_order_of_effort(
-    function: BlockFunction, limit: int, chunk: Residuals, shared: PyTree, skip: Any
+    function: BlockFunction, pace: Pace, limit: int, chunk: Residuals, shared: PyTree, skip: Skip
 ) -> tuple[PyTree, PyTree]:
     """A counting sort. The rows to skip stay in front."""
-    form, index = shared[1], jnp.arange(len(chunk.rows), dtype=np.int32)
+    assert pace.effort is not None and chunk.mask is not None
+    index = jnp.arange(len(chunk.rows), dtype=np.int32)
     skipped = 0 if skip is None else skip
-    effort = jnp.where(index < skipped, 0, form.effort(chunk.mask))
-    members = effort == np.arange(form.efforts)[:, None]
+    effort = jnp.where(index < skipped, 0, pace.effort(chunk.mask))
+    members = effort == np.arange(pace.efforts)[:, None]
     ranks = members.ravel().cumsum(dtype=np.int32).reshape(members.shape)
     places = (members * ranks).sum(axis=0, dtype=np.int32) - 1
     order = jnp.zeros_like(index).at[places].set(index, unique_indices=True)
 
-    def on_block(positions: Array, both: PyTree, skip: Any) -> PyTree:
-        (chunk, order, skipped), shared = both
+    def on_block(positions: Array, inputs: PyTree, skip: Skip) -> PyTree:
+        chunk, order, skipped, shared = inputs
         block = jax.tree.map(lambda array: array[order[positions]], chunk)
-        return function(
-            block, shared, jnp.maximum(0 if skip is None else skip, skipped - positions[0])
-        )
+        still_to_skip = jnp.maximum(0 if skip is None else skip, skipped - positions[0])
+        return function(block, shared, still_to_skip)
 
-    sums, values = over_blocks(on_block, index, ((chunk, order, skipped), shared), limit)
+    sums, values = over_blocks(on_block, index, (chunk, order, skipped, shared), limit)
     return sums, jax.tree.map(lambda array: array[places], values)
 
 
-def _row_bytes(form: Form, residuals: Residuals) -> int:
-    """A gradient holds about as many numbers again."""
-    return 2 * form.values_per_row * residuals.mean.dtype.itemsize
+def _cached_rows(pace: Pace) -> int:
+    return max(1, min(_MOST_VALUES // pace.values_per_row, pace.cached_rows))
 
 
-def _cached_rows(form: Form) -> int:
-    return max(1, min(_MOST_VALUES // form.values_per_row, form.cached_rows))
-
-
-def _each_host_row(function: RowFunction, residuals: Residuals, form: Form) -> PyTree:
+def _each_host_row(
+    function: RowFunction, shared: PyTree, residuals: Residuals, pace: Pace
+) -> PyTree:
     (per_row, common), mask = residuals.split(), residuals.mask
 
     def on_block(rows: slice) -> PyTree:
         block = joined(jax.tree.map(operator.itemgetter(rows), per_row), common)
-        return function(form, block.formed(), None)
+        return function(shared, block.formed(), None)
 
     if mask is None:
         return by_blocks(on_block, residuals.rows)
-    table, order, size = residuals.formed(), np.arange(len(mask)), 4 * _cached_rows(form)
-    if form.efforts > 1:
-        order = np.argsort(form.effort(mask).astype(np.int8), stable=True)
+    table, order, size = residuals.formed(), np.arange(len(mask)), 4 * _cached_rows(pace)
+    if pace.effort is not None and pace.efforts > 1:
+        order = np.argsort(pace.effort(mask).astype(np.int8), stable=True)
     parts = [
-        function(form, table.take(rows, axis=0), mask.take(rows, axis=0))
+        function(shared, table.take(rows, axis=0), mask.take(rows, axis=0))
         for rows in np.split(order, range(size, len(order), size))
     ]
     places = np.empty_like(order)

@@ -17,7 +17,7 @@ _QUICK_PASS = 1e6  # nanoseconds: no choice is worth compiling for, and any mask
 
 
 def plan(mask: Bool[np.ndarray, "n d"]) -> tuple[Int[np.ndarray, " n"], tuple[int, ...]]:
-    """The order in which to put rows with this mask, and the widths for `Structure.total`."""
+    """The order in which to put rows with this mask, and the widths for a pass over them."""
     n, d = mask.shape
     missing, half = d - count_by_row(mask), max(1, d // 2)
     shortest = np.minimum(missing, d - missing)

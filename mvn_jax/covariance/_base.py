@@ -1,8 +1,7 @@
-"""What every covariance can do. The defaults go through its dense Cholesky factor."""
+"""What a covariance has to supply, and what follows from that by way of its Cholesky factor."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,27 +9,24 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
-from mvn_jax._data.likelihood import Pooled, log_density
 from mvn_jax._data.needs import MOST_DENSE_COLUMNS
-from mvn_jax._kernels import batches, gaps, linalg, marginals, sums
-from mvn_jax._kernels import distances as tuned
-from mvn_jax._kernels.forms import Either, Form, count_of
-from mvn_jax._kernels.sums import Residuals
-from mvn_jax._kernels.widths import usual_widths
-from mvn_jax._runtime.modes import constant, namespace
-from mvn_jax._runtime.types import Array, Names, PyTree, pytree
+from mvn_jax._kernels import batches, linalg
+from mvn_jax._kernels.forms import Block, Pace, Pooled, Sums, count_by_row
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import Array, Names, pytree
 
 Rows = Float[Array, "... d"]
-Mask = Bool[Array, "... d"]
+Mask = Bool[Array, "... d"]  # True where observed
 Terms = tuple[Float[Array, "..."], Float[Array, "..."]]
 Indices = np.ndarray  # of columns
 RowMap = Callable[[Array], Array]  # a linear map of each row
 
 
-class Structure(Form):
+class Structure:
     """A covariance S of shape (*batch, d, d). Its methods serve NumPy and JAX arrays alike.
 
-    A subclass gives `dense` and `terms`, and overrides what its structure makes cheaper.
+    A subclass is a `@pytree` that gives `ranks`, `dense` and `terms`. Everything else is derived
+    from those, and is overridden only where the structure makes it cheaper.
     """
 
     ranks: ClassVar[tuple[int, ...]]  # of its arrays, without their batch axes
@@ -39,24 +35,18 @@ class Structure(Form):
     columns: Names = None
 
     def dense(self) -> Float[Array, "*batch d d"]:
+        """S itself."""
         raise NotImplementedError
 
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        """log det S and r^T S^-1 r, in the columns where `mask` is True. r is zero elsewhere."""
-        if mask is None:
-            return Cholesky(self.scale_tril()).terms(residuals)
-        return self._padded().terms(residuals, mask)
-
-    def distances(self, residuals: Rows) -> Float[Array, "..."]:
-        return self.factored().terms(namespace(self, residuals).asarray(residuals))[1]
-
-    def log_det(self) -> Float[Array, "*batch"]:
-        return self.factored().terms(np.zeros(self.width, np.float32))[0]
+    def terms(self, residuals: Rows) -> Terms:
+        """log det S, and r^T S^-1 r for each row."""
+        raise NotImplementedError
 
     # Shapes.
 
     @property
     def width(self) -> int:
+        """d, taken from the first axis of the first array that is no batch axis."""
         return jax.tree.leaves(self)[0].shape[-self.ranks[0]]
 
     @property
@@ -73,84 +63,36 @@ class Structure(Form):
         """Raise unless the shapes of its arrays fit together."""
         return self
 
-    # Passes over many rows.
+    # Many rows.
 
-    def factored(self) -> "Structure":
-        """The same matrix, in the form whose `terms` are the most accurate."""
+    def prepared(self) -> "Structure":
+        """The same matrix, with the work done that all rows share.
+
+        The result is asked only for `terms`, `summed` and `pace`.
+        """
         return self
 
-    def form(self) -> Form:
-        """For complete rows."""
-        return self.factored()
+    def summed(self, block: Block) -> Sums:
+        """The terms added up over a block of rows, in the way whose gradient is the cheapest."""
+        log_det, distances = self.terms(block.residuals())
+        return block.sum(block.table.shape[1]), block.sum(log_det), block.sum(distances)
 
-    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
-        """For n rows with a mask. Given `widths`, it is the quick one at any conditioning."""
-        check_dense_size(self.width, "a row with gaps")
-        if widths is not None:
-            return self.listed(widths)
-        root = self.scale_tril()
-        return Either(marginals.is_squarable(root), self._quick_form(n), marginals.ByFactor(root))
-
-    def listed(self, widths: Sequence[int]) -> gaps.Listed:
-        root = self.scale_tril()
-        spread = constant(linalg.row_norms(root))
-        root = root / spread[:, None]  # in standard units, derivatives cannot overflow
-        corr, inverse = map(linalg.times_transpose, (root, linalg.invert_lower(root).T))
-        return gaps.Listed.of(corr, inverse, linalg.log_det_of_root(root), spread, widths)
-
-    def _quick_form(self, n: int) -> Form:
-        traced = namespace(self) is jnp
-        if traced and marginals.are_few(n, self.width):
-            return self._padded()
-        return self.listed(usual_widths(self.width, traced))
-
-    def _padded(self) -> marginals.Padded:
-        check_dense_size(self.width, "a row with gaps")
-        invalid = 0 * constant(linalg.log_det_of_root(self.scale_tril()))
-        return marginals.Padded.of(self.dense(), invalid)
-
-    def _form_for(self, residuals: Residuals, widths: Sequence[int] | None) -> Form:
-        if residuals.mask is None:
-            return self.form()
-        return self.form_with_gaps(residuals.rows.shape[0], widths)
-
-    @property
-    def values_per_row(self) -> int:
-        return 4 * self.width
-
-    def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
-        """The weighted sum of the log-densities of rows (n, d)."""
-        if self.batch_shape:
-            return self.batch_total(residuals)
-        form = self._form_for(residuals, widths)
-        return sums.total(log_density, form, residuals, is_sorted=widths is not None)
-
-    def pooled_total(self, residuals: Pooled) -> Array | None:
+    def pooled(self, rows: Pooled) -> Sums | None:
+        """The same for all rows of a fit at once, or None if that would save nothing."""
         return None
 
-    def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
-        """`function(form, residuals, mask)` for rows (n, d), of a matrix without batch axes."""
-        return sums.each_row(function, self._form_for(residuals, None), residuals)
-
-    def batch_total(self, residuals: Residuals) -> Array:
-        """As `total`, for rows of any shape that the batch axes broadcast to."""
-        weights, mask = residuals.weights, residuals.mask
-        formed = residuals._replace(weights=None).formed()
-        if weights is None:
-            return log_densities(self.factored(), formed, mask).sum()
-        first_look = log_densities(constant(self).factored(), constant(formed), mask)
-        void = (weights.reshape(first_look.shape) == 0) & ~jnp.isfinite(first_look)
-
-        def without_slope(array: Array, rank: int) -> Array:  # or 0 x NaN would reach it
-            return jnp.where(void.reshape(*void.shape, *(1,) * rank), constant(array), array)
-
-        per_row = self.batch_shape == void.shape
-        covariance = self.map_batch(without_slope) if per_row else self
-        formed = jnp.where(void[..., None], 0, formed)
-        densities = log_densities(covariance.factored(), formed, mask)
-        return (weights * jnp.where(void, 0, densities)).sum()
+    @property
+    def pace(self) -> Pace:
+        """How many rows make a block."""
+        return Pace.of(4 * self.width)
 
     # Algebra.
+
+    def distances(self, residuals: Rows) -> Float[Array, "..."]:
+        return self.prepared().terms(namespace(self, residuals).asarray(residuals))[1]
+
+    def log_det(self) -> Float[Array, "*batch"]:
+        return self.prepared().terms(np.zeros(self.width, np.float32))[0]
 
     def scale_tril(self) -> Float[Array, "*batch d d"]:
         return linalg.cholesky(self.dense())
@@ -172,13 +114,11 @@ class Structure(Form):
 
     def root(self) -> RowMap:
         """z to C z, for a square C with C C^T = S. The map is a pytree."""
-        return Partial(_times_root, self.scale_tril())
+        return Partial(_times_matrix, self.scale_tril())
 
     def draw(self, normal: Callable[[int], Array]) -> Rows:
         """Rows of this covariance, from `normal(k)`, which gives k standard normals for each."""
         return self.root()(normal(self.width))
-
-    # Marginal and conditional distributions.
 
     def take(self, kept: Indices) -> "Structure":
         """The covariance of these columns."""
@@ -189,27 +129,29 @@ class Structure(Form):
         """The map from residuals in `seen` to those expected in `rest`, and what is left of S."""
         check_dense_size(self.width, "conditioning")
         root, count = self.take(np.concatenate([seen, rest])).scale_tril(), len(seen)
-
         gain = root[..., count:, :count] @ linalg.invert_lower(root[..., :count, :count])
-        return Partial(_times_root, gain), Cholesky(root[..., count:, count:])
-
-    def conditional(self, residuals: Float[Array, "n d"], mask: Mask) -> tuple[Array, Array]:
-        """The expected residuals, and their variances, given each row's observed cells."""
-        check_dense_size(self.width, "filling gaps")
-        xp, root = namespace(self, residuals), self.scale_tril()
-        if self.batch_shape:
-            return marginals.ByFactor(root).conditional(residuals, mask)
-        quick = self.listed(usual_widths(self.width, traced=xp is jnp, sides=1))
-        form = Either(marginals.is_squarable(root), quick, marginals.ByFactor(root))
-        filled, variances = sums.each_row(_conditional, form, _as_they_are(residuals, mask))
-        return filled, xp.where(mask.any(axis=1, keepdims=True), variances, self.diagonal())
+        return Partial(_times_matrix, gain), Cholesky(root[..., count:, count:])
 
 
 class Marginalizing(Structure):
-    """A structure that survives leaving columns out, so that gaps need no dense matrix."""
+    """A structure that can leave out other columns for each row, so that gaps need no matrix."""
 
-    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        """In the columns where `mask` is True. The residuals are zero in the others."""
+        raise NotImplementedError
+
+    def conditional(self, residuals: Rows, mask: Mask) -> tuple[Rows, Rows]:
+        """The expected residuals of each row's gaps, and their variances, given its other cells."""
+        raise NotImplementedError
+
+    def prepared_for_gaps(self) -> "Marginalizing":
         return self
+
+    def summed(self, block: Block) -> Sums:
+        if block.mask is None:
+            return super().summed(block)
+        log_dets, distances = self.terms(block.residuals(), block.mask)
+        return block.sum(count_by_row(block.mask)), block.sum(log_dets), block.sum(distances)
 
 
 @pytree
@@ -224,36 +166,14 @@ class Cholesky(Structure):
     def dense(self) -> Array:
         return linalg.formed(self.scale_tril())
 
+    def terms(self, residuals: Rows) -> Terms:
+        return batches.of_factors(self.factor, residuals)
+
     def scale_tril(self) -> Array:
         return self.factor
 
     def diagonal(self) -> Array:
         return linalg.squared_norms(self.scale_tril())
-
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        if mask is not None:
-            return super().terms(residuals, mask)
-        return batches.of_factors(self.factor, residuals)
-
-    def total(self, residuals: Residuals, widths: tuple[int, ...] | None = None) -> Array:
-        if not self._is_tuned_for(residuals):
-            return super().total(residuals, widths)
-        weights = residuals.weights
-        n = count_of(residuals.rows, self.factor.dtype) if weights is None else weights.sum()
-        distance = tuned.total_distance(residuals, self.factor)
-        return log_density(n * self.width, n * linalg.log_det_of_root(self.factor), distance)
-
-    def each(self, function: sums.RowFunction, residuals: Residuals) -> PyTree:
-        if not self._is_tuned_for(residuals):
-            return super().each(function, residuals)
-        return function(_Unformed(self.factor, residuals), residuals.rows, None)
-
-    def _is_tuned_for(self, residuals: Residuals) -> bool:
-        is_plain = residuals.mask is None and residuals.used is None and not self.batch_shape
-        return is_plain and namespace(self, residuals) is jnp
-
-    def form(self) -> Form:
-        return _Whitener(linalg.invert_lower(self.factor).T, linalg.log_det_of_root(self.factor))
 
 
 @pytree
@@ -267,30 +187,6 @@ class CoarseCholesky(Cholesky):
         return namespace(self).tril(self.factor)
 
 
-@pytree
-class _Whitener(Form):
-    matrix: Float[Array, "d d"]
-    log_det: Array
-
-    @property
-    def values_per_row(self) -> int:
-        return 4 * len(self.matrix)
-
-    def terms(self, residuals: Rows, mask: None = None) -> Terms:
-        return self.log_det, linalg.squared_norms(residuals @ self.matrix)
-
-
-@dataclasses.dataclass
-class _Unformed:
-    """Takes the rows for their residuals, which the tuned pass forms by itself."""
-
-    factor: Any
-    residuals: Residuals
-
-    def terms(self, rows: Any, mask: None) -> Terms:
-        return linalg.log_det_of_root(self.factor), tuned.distances(self.residuals, self.factor)
-
-
 def check_dense_size(width: int, what: str) -> None:
     """Refuse to form a huge matrix that the caller has not asked for."""
     if width > MOST_DENSE_COLUMNS:
@@ -300,28 +196,10 @@ def check_dense_size(width: int, what: str) -> None:
         )
 
 
-def log_densities(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
-    log_det, distance = form.terms(residuals, mask)
-    cells = residuals.shape[-1] if mask is None else mask.sum(axis=-1, dtype=distance.dtype)
-    return log_density(cells, log_det, distance)
-
-
-def squared_distances(form: Any, residuals: Rows, mask: Mask | None) -> Float[Array, "..."]:
-    return form.terms(residuals, mask)[1]
-
-
-def _conditional(form: Any, residuals: Rows, mask: Mask | None) -> tuple[Array, Array]:
-    return form.conditional(residuals, mask)
-
-
-def _as_they_are(residuals: Array, mask: Array) -> Residuals:
-    return Residuals(residuals, np.zeros(residuals.shape[1], residuals.dtype), mask=mask)
-
-
-def _times_root(root: Array, rows: Array) -> Array:
-    return linalg.rows_times(rows, root.mT)
-
-
 def with_batch_axis(array: Array, rank: int) -> Array:
     """For `map_batch`: a last batch axis of length one, if there are any."""
     return namespace(array).expand_dims(array, -rank - 1) if array.ndim > rank else array
+
+
+def _times_matrix(matrix: Array, rows: Array) -> Array:
+    return linalg.rows_times(rows, matrix.mT)

@@ -1,17 +1,18 @@
 """Rows and covariances with any batch axes, brought to a pass over (n, d) rows where one pays."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from mvn_jax._kernels.blocks import exceeds
-from mvn_jax._kernels.sums import Residuals, RowFunction
+from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array
+from mvn_jax.covariance import _passes
 from mvn_jax.covariance._base import Structure
+from mvn_jax.covariance._passes import Formula
 
 Shape = tuple[int, ...]
 
@@ -19,27 +20,24 @@ _ROWS_FOR_A_PASS = 64  # for each member of a batch, as for each component of a 
 _SLIGHT_WIDTH = 4  # up to here, a sum over the members can take longer than their densities
 
 
-def each_row(function: RowFunction, residuals: Residuals, covariance: Structure) -> Array:
-    """`function(form, residuals, mask)`, which gives one number for each row."""
-    xp, shape, batch = (
-        namespace(residuals, covariance),
-        shape_of(residuals, covariance),
-        covariance.batch_shape,
-    )
+def each_row(formula: Formula, residuals: Residuals, covariance: Structure) -> Array:
+    """The formula's value for each row."""
+    xp, batch = namespace(residuals, covariance), covariance.batch_shape
+    shape = shape_of(residuals, covariance)
     if batch and xp is jnp and exceeds(math.prod(shape[:-1]), _ROWS_FOR_A_PASS * math.prod(batch)):
-        return _by_member(function, residuals, covariance)
-    covariance = _accurate(covariance, residuals)
+        return _by_member(formula, residuals, covariance)
     if batch or _too_few(shape):
-        return function(covariance, xp.broadcast_to(residuals.formed(), shape), residuals.mask)
-    return covariance.each(function, _flat(residuals, shape)).reshape(shape[:-1])
+        formed = xp.broadcast_to(residuals.formed(), shape)
+        return _passes.at_once(formula, covariance, formed, residuals.mask)
+    return _passes.each_row(formula, covariance, _flat(residuals, shape)).reshape(shape[:-1])
 
 
-def total(residuals: Residuals, covariance: Structure) -> Array:
-    """The weighted sum of the log-densities."""
+def total(formula: Formula, residuals: Residuals, covariance: Structure) -> Array:
+    """The weighted sum of the formula's values."""
     shape = shape_of(residuals, covariance)
     if covariance.batch_shape or _too_few(shape):
-        return covariance.batch_total(residuals)
-    return _accurate(covariance, residuals).total(_flat(residuals, shape))
+        return _passes.total_at_once(formula, covariance, residuals)
+    return _passes.total(formula, covariance, _flat(residuals, shape))
 
 
 def shape_of(residuals: Residuals, covariance: Structure) -> Shape:
@@ -64,11 +62,11 @@ def shape_of(residuals: Residuals, covariance: Structure) -> Shape:
     raise ValueError(f"mask has shape {residuals.mask.shape}, but the data {rows.shape}")
 
 
-def _by_member(function: RowFunction, residuals: Residuals, covariance: Structure) -> Array:
+def _by_member(formula: Formula, residuals: Residuals, covariance: Structure) -> Array:
     """`vmap` over the first batch axis of the covariance."""
     size, depth = covariance.batch_shape[0], len(covariance.batch_shape)
 
-    def member(index: Any) -> Array:
+    def member(index: Array) -> Array:
         def pick(array: Array, rank: int = 1) -> Array:
             if (axis := array.ndim - rank - depth) < 0:
                 return array
@@ -76,18 +74,13 @@ def _by_member(function: RowFunction, residuals: Residuals, covariance: Structur
                 return array.squeeze(axis)
             return lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
 
-        return each_row(function, residuals.each_part(pick), covariance.map_batch(pick))
+        return each_row(formula, residuals.each_part(pick), covariance.map_batch(pick))
 
     values = jax.vmap(member, out_axes=-depth)(jnp.arange(size))
     if covariance.width > _SLIGHT_WIDTH:
         return values
     # Made flat, they are really transposed, which spares a sum over the members a slow stride.
     return lax.optimization_barrier(values.ravel()).reshape(values.shape)
-
-
-def _accurate(covariance: Structure, residuals: Residuals) -> Structure:
-    """A pass over rows with gaps sees to that by itself."""
-    return covariance.factored() if residuals.mask is None else covariance
 
 
 def _too_few(shape: Shape) -> bool:
@@ -99,7 +92,7 @@ def _flat(residuals: Residuals, shape: Shape) -> Residuals:
     """With rows (n, d), and a mean of the same shape or of (d,)."""
     xp, d = namespace(residuals), shape[-1]
 
-    def table(array: Any, may_be_shared: bool = False) -> Any:
+    def table(array: Array | None, may_be_shared: bool = False) -> Array | None:
         if array is None:
             return None
         if may_be_shared and all(size == 1 for size in array.shape[:-1]):

@@ -1,14 +1,15 @@
 """A structure of the user's own, and any `cov` argument as a `Structure`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Protocol, Self, runtime_checkable
 
 import jax
+from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, pytree
-from mvn_jax.covariance._base import Cholesky, Mask, Rows, Structure, Terms
+from mvn_jax.covariance._base import Cholesky, Rows, Structure, Terms
 from mvn_jax.covariance._dense import Dense, Precision
 from mvn_jax.covariance._diagonal import Diagonal
 
@@ -53,16 +54,14 @@ class UsersStructure(Structure):
     def dense(self) -> Array:
         return self.own.dense()
 
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        if mask is not None:
-            return super().terms(residuals, mask)
+    def terms(self, residuals: Rows) -> Terms:
         return self.own.log_det(), self.own.distances(residuals)
 
     def _shape(self) -> tuple[int, ...]:
         return jax.eval_shape(lambda own: own.dense(), self.own).shape
 
 
-def as_structure(matrix: Any, d: int | None, kind: str = "cov") -> Structure:
+def as_structure(matrix: ArrayLike | Covariance, d: int | None, kind: str = "cov") -> Structure:
     """`matrix` is a structure, an array, or a number for that multiple of the d x d identity.
 
     `kind` says whether it is the "cov", its "scale_tril" or its inverse, the "precision".

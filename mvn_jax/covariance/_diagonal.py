@@ -1,6 +1,5 @@
 """Independent columns."""
 
-from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -8,16 +7,15 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
-from mvn_jax._data.likelihood import Pooled, log_density
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.forms import STREAMED_VALUES, Block, Form, Sums
+from mvn_jax._kernels.forms import Block, Pace, Pooled, Sums
 from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.types import Array, Names, pytree, static
-from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
+from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Structure, Terms
 
 
 @pytree
-class Diagonal(Structure):
+class Diagonal(Marginalizing):
     """The covariance diag(variances), for `variances` of shape (..., d). A row costs O(d).
 
     >>> Diagonal([1.0, 4.0]).dense().tolist()
@@ -42,19 +40,16 @@ class Diagonal(Structure):
         return linalg.diagonal_matrix(self.variances)
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        return self.form().terms(residuals, mask)
+        return self.prepared().terms(residuals, mask)
 
-    def form(self) -> Form:
+    def prepared(self) -> "_Reciprocal":
         return _Reciprocal(*reciprocal_and_log(self.variances))
 
-    def form_with_gaps(self, n: int, widths: Sequence[int] | None) -> Form:
-        return self.form()
+    def prepared_for_gaps(self) -> Marginalizing:
+        return self.prepared()
 
-    def pooled_total(self, residuals: Pooled) -> Array | None:
-        if self.batch_shape:
-            return None
-        (precisions, logs), n = reciprocal_and_log(self.variances), residuals.data.n
-        return log_density(n * self.width, n * logs.sum(), residuals.squares() @ precisions)
+    def pooled(self, rows: Pooled) -> Sums:
+        return self.prepared().of_columns(rows.n, rows.squares())
 
     def scale_tril(self) -> Array:
         return linalg.diagonal_matrix(self.variances**0.5)
@@ -77,7 +72,7 @@ class Diagonal(Structure):
     def take(self, kept: Indices) -> Structure:
         return Diagonal(self.variances[..., kept])
 
-    def given(self, seen: Indices, rest: Indices) -> tuple[Callable[[Array], Array], Structure]:
+    def given(self, seen: Indices, rest: Indices) -> tuple[RowMap, Structure]:
         return Partial(_nothing, np.zeros(len(rest), np.int8)), self.take(rest)
 
     def conditional(self, residuals: Array, mask: Mask) -> tuple[Array, Array]:
@@ -85,20 +80,21 @@ class Diagonal(Structure):
 
 
 @pytree
-class _Reciprocal(Form):
+class _Reciprocal(Marginalizing):
+    """A `Diagonal` with its reciprocals and logarithms at hand."""
+
     precisions: Float[Array, "*batch d"]
     logs: Float[Array, "*batch d"]
 
     @property
-    def values_per_row(self) -> int:
-        return 2 * len(self.logs)
-
-    @property
-    def cached_rows(self) -> int:
-        return max(STREAMED_VALUES // len(self.logs), 16)
+    def pace(self) -> Pace:
+        return Pace.streamed(len(self.logs), copies=2)
 
     def summed(self, block: Block) -> Sums:
-        counts, squares = block.squares()
+        return self.of_columns(*block.squares())
+
+    def of_columns(self, counts: Array, squares: Array) -> Sums:
+        """From the weight of each column, and its sum of squared residuals."""
         cells = (counts * namespace(counts).ones_like(self.logs)).sum()
         return cells, (counts * self.logs).sum(), squares @ self.precisions
 

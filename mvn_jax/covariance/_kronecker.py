@@ -8,10 +8,10 @@ from jaxtyping import Float
 
 from mvn_jax._arrays.labels import strip_labels
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.forms import Block, Form, Sums
+from mvn_jax._kernels.forms import Block, Pace, Sums
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, pytree
-from mvn_jax.covariance._base import Indices, Mask, RowMap, Rows, Structure, Terms
+from mvn_jax.covariance._base import Indices, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._dense import Dense, FromEntries
 
 
@@ -47,12 +47,10 @@ class Kronecker(FromEntries):
         down, across = np.divmod(kept, self.right.shape[-1])
         return self.left[..., down[:, None], down] * self.right[..., across[:, None], across]
 
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
-        if mask is not None:
-            return super().terms(residuals, mask)
-        return self.form().terms(residuals, None)
+    def terms(self, residuals: Rows) -> Terms:
+        return self.prepared().terms(residuals)
 
-    def form(self) -> Form:
+    def prepared(self) -> Structure:
         left, right = self._roots()
         log_det = right.shape[-1] * linalg.log_det_of_root(left)
         log_det = log_det + left.shape[-1] * linalg.log_det_of_root(right)
@@ -118,14 +116,16 @@ class Kronecker(FromEntries):
 
 
 @pytree
-class _Whiteners(Form):
+class _Whiteners(Structure):
+    """A `Kronecker` by the inverses of its two Cholesky factors."""
+
     left: Array
     right: Array
     log_determinant: Array
 
     @property
-    def values_per_row(self) -> int:
-        return 4 * len(self.left) * len(self.right)
+    def pace(self) -> Pace:
+        return Pace.of(4 * len(self.left) * len(self.right))
 
     def summed(self, block: Block) -> Sums:
         """Each product takes the last axis and puts its result first, so nothing is transposed."""
@@ -138,7 +138,7 @@ class _Whiteners(Form):
         z = whiten(block.table) - whiten(block.shift)
         return block.sum(p * q), block.sum(self.log_determinant), block.sum((z * z).sum(axis=0))
 
-    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+    def terms(self, residuals: Rows) -> Terms:
         z = _both_sides(self.left, self.right, residuals)
         return self.log_determinant, linalg.squared_norms(z)
 

@@ -14,7 +14,9 @@ from mvn_jax.covariance._dense import FromEntries
 
 
 @pytree
-class _Serial(Marginalizing, FromEntries):
+class Serial(Marginalizing, FromEntries):
+    """Standard deviations, and correlations that follow from rho and the lag."""
+
     spread: Float[Array, "*batch d"]
     rho: Float[Array, "*batch"]
 
@@ -38,7 +40,7 @@ class _Serial(Marginalizing, FromEntries):
 
 
 @pytree
-class Equicorrelated(_Serial):
+class Equicorrelated(Serial):
     """Every pair of columns has the correlation rho.
 
     The average of k columns has the variance (1 + (k - 1) rho) / k, and each contrast 1 - rho.
@@ -91,7 +93,7 @@ def _rescale(spread: Array, along: Array, across: Array, rows: Array) -> Array:
 
 
 @pytree
-class Autoregressive(_Serial):
+class Autoregressive(Serial):
     """Columns i and j have the correlation rho^|i - j|: each depends only on the last one seen."""
 
     def correlations(self, lags: np.ndarray) -> Array:

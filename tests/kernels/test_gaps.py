@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks.data import sample, scale_tril, with_gaps
+from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import gaps
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax.covariance import Cholesky, Dense
+from mvn_jax.covariance import Cholesky, Dense, _passes
 from tests.support import assert_close, observed_gradients
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -30,7 +31,8 @@ def test_planned_rows_with_padding_and_negative_weights(structure, widths):
     @jax.jit
     def derivatives(used):
         def total(mean, cov):
-            return structure(cov).total(Residuals(values, mean, None, weights, mask, used), widths)
+            residuals = Residuals(values, mean, None, weights, mask, used)
+            return _passes.total(log_density, structure(cov), residuals, widths)
 
         return jax.jvp(jax.grad(total, (0, 1)), point, point)
 

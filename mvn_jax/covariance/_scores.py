@@ -1,0 +1,324 @@
+"""A few common factors z and independent noise e: x = F z + e.
+
+The distance of a row r is that of its likeliest explanation, |z|^2 + sum e^2 / v with e = r - F z.
+That is a sum of squares, whereas Woodbury's r^T r / v - |u|^2 cancels where the noise is small.
+
+Finding z divides by the variances v, so it fails where one of them runs to zero, as factor models
+often make it. At most k can, for k factors. So the k columns with the least noise, the pivots, are
+set aside: the others give a first estimate of z, which the pivots then correct.
+"""
+
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int
+
+from mvn_jax._kernels import linalg
+from mvn_jax._kernels.forms import Block, Pace, Sums
+from mvn_jax._kernels.linalg import rows_times
+from mvn_jax._runtime import control
+from mvn_jax._runtime.modes import constant, namespace, plain_rules
+from mvn_jax._runtime.programs import in_place
+from mvn_jax._runtime.types import Array, pytree
+from mvn_jax.covariance._base import (
+    Marginalizing,
+    Mask,
+    Rows,
+    Structure,
+    Terms,
+)
+from mvn_jax.covariance._diagonal import reciprocal_and_log
+
+
+@pytree
+class Pivoted:
+    """The same covariance, with its pivots chosen and its factors turned."""
+
+    factor: Float[Array, "*batch d k"]
+    variances: Float[Array, "*batch d"]
+    precisions: Float[Array, "*batch d"]  # of the noise; zero for the pivots
+    logs: Float[Array, "*batch d"]  # of its variances; zero for the pivots
+    pivots: Int[Array, "*batch k"]
+    axes: Float[Array, "*batch k k"]  # by which the factors were turned
+
+    @classmethod
+    def of(cls, factor: Array, variances: Array) -> "Pivoted":
+        """From a factor and variances that have the same batch axes."""
+        xp, (d, k) = namespace(factor, variances), factor.shape[-2:]
+        share = constant(variances / (variances + linalg.squared_norms(factor))).astype(np.float32)
+        pivots: Array
+        if xp is np:
+            pivots = np.argpartition(share, min(k, d) - 1, axis=-1)[..., :k]
+        else:
+            pivots = lax.top_k(-share, min(k, d))[1]
+        is_pivot = (pivots[..., None] == xp.arange(d)).any(axis=-2)
+        precisions, logs = reciprocal_and_log(xp.where(is_pivot, 1, variances))
+        precisions = xp.where(is_pivot, 0, precisions)
+        axes = _graded_axes(constant(factor.mT @ (precisions[..., None] * factor)))
+        return cls(factor @ axes, variances, precisions, logs, pivots, axes)
+
+    def explainer(self, mask: Mask | None) -> "Explainer":
+        """For rows that observe these columns."""
+        xp, k = namespace(self, mask), self.factor.shape[-1]
+        precisions, logs = self.precisions, self.logs
+        pivot_factor = _pick_rows(self.factor, self.pivots)
+        pivot_variances = _pick(self.variances, self.pivots)
+        if mask is None:
+            information = self.factor.mT @ (precisions[..., None] * self.factor)
+        else:  # a missing pivot becomes an independent column of variance one
+            precisions, logs, seen = mask * precisions, mask * logs, _pick(mask, self.pivots)
+            pivot_factor = seen[..., None] * pivot_factor
+            pivot_variances = xp.where(seen, pivot_variances, 1)
+            information = rows_times(precisions, _outer_products(self.factor))
+            information = information.reshape(*information.shape[:-1], k, k)
+        root = linalg.cholesky(xp.eye(k, dtype=information.dtype) + information)
+        whitener = linalg.invert_lower(root)
+        loadings = pivot_factor @ whitener.mT
+        if mask is None:
+            pivot_root = root_of_sum(loadings, pivot_variances)
+        else:  # for each row, which would make a QR factorization the greater part of the work
+            pivot_cov = loadings @ loadings.mT + linalg.diagonal_matrix(pivot_variances)
+            pivot_root = linalg.cholesky(pivot_cov)
+        log_det = linalg.log_det_of_root(root) + linalg.log_det_of_root(pivot_root)
+        return Explainer(
+            self.factor,
+            self.variances,
+            precisions,
+            self.pivots,
+            whitener,
+            loadings,
+            linalg.invert_lower(pivot_root),
+            log_det + logs.sum(axis=-1),
+        )
+
+    def posterior(self) -> tuple[Array, Array]:
+        """The matrix that takes a row to its expected z, and a root of the covariance about that.
+
+        Both are for the factors as they were before they were turned.
+        """
+        xp, explainer = namespace(self), self.explainer(None)
+        gain = explainer.gain()
+        # The error of the scores is (I - gain^T F) z - gain^T e: a root that cancels nothing.
+        unexplained = xp.eye(gain.shape[-1], dtype=gain.dtype) - self.factor.mT @ gain
+        from_noise = gain * self.variances[..., None] ** 0.5
+        root = linalg.triangular_root(xp.concatenate([unexplained, from_noise], axis=-2))
+        return gain @ self.axes.mT, self.axes @ root
+
+
+class Explanation(NamedTuple):
+    """Of rows r: their expected factors z, and their pull S^-1 r, which is e / v."""
+
+    scores: Float[Array, "... k"]
+    pull: Rows  # with zeros for the pivots
+    pivot_pull: Float[Array, "... k"]
+
+
+@pytree
+class Explainer:
+    """Splits rows into factors and noise.
+
+    Given the columns that are not pivots, u = whitener^-T z has the covariance I.
+    """
+
+    factor: Float[Array, "*batch d k"]
+    variances: Float[Array, "*batch d"]
+    precisions: Float[Array, "*batch d"]  # zero for the pivots, and for what is not observed
+    pivots: Int[Array, "*batch k"]
+    whitener: Float[Array, "*batch k k"]
+    loadings: Float[Array, "*batch k k"]  # of the pivots on u
+    pivot_whitener: Float[Array, "*batch k k"]
+    log_determinant: Float[Array, "*batch"]
+
+    def explain(self, rows: Rows, shift: Rows | None = None) -> "Explanation":
+        """Of rows - shift. One shift for all rows is cheaper to take off the linear parts."""
+        u, at_pivots = self._linear_parts(rows)
+        if shift is not None:
+            shift_u, shift_at_pivots = self._linear_parts(shift)
+            rows, u, at_pivots = rows - shift, u - shift_u, at_pivots - shift_at_pivots
+        surprise = at_pivots - rows_times(u, self.loadings.mT)
+        pivot_pull = rows_times(rows_times(surprise, self.pivot_whitener.mT), self.pivot_whitener)
+        scores = rows_times(u + rows_times(pivot_pull, self.loadings), self.whitener)
+        noise = rows - rows_times(scores, self.factor.mT)
+        return Explanation(scores, self.precisions * noise, pivot_pull)
+
+    def _linear_parts(self, rows: Rows) -> tuple[Array, Array]:
+        """The expected u, and the values of the pivots."""
+        if self.precisions.ndim < self.factor.ndim:  # all rows share them
+            u = rows_times(rows, self.precisions[..., None] * self.factor @ self.whitener.mT)
+        else:
+            u = rows_times(rows_times(rows * self.precisions, self.factor), self.whitener.mT)
+        return u, _pick(rows, self.pivots)
+
+    def inner(self, left: "Explanation", right: "Explanation") -> Array:
+        """l^T S^-1 r, of two rows."""
+        return (left.scores * right.scores).sum(axis=-1) + self.in_noise(
+            self.variances, left, right
+        )
+
+    def in_noise(self, variances: Array, left: "Explanation", right: "Explanation") -> Array:
+        """The sum over the columns of these variances times both pulls."""
+        of_pivots = left.pivot_pull * _pick(variances, self.pivots) * right.pivot_pull
+        return (left.pull * variances * right.pull).sum(axis=-1) + of_pivots.sum(axis=-1)
+
+    def gain(self) -> Float[Array, "*batch d k"]:
+        """S^-1 F. It takes a row to its expected z, by the steps of `explain`."""
+        explained = self.pivot_whitener @ self.loadings
+        from_pivots = self.pivot_whitener.mT @ explained @ self.whitener
+        from_others = (self.precisions[..., None] * self.factor) @ self.whitener.mT
+        kept = self.whitener - self.loadings.mT @ from_pivots
+        return from_others @ kept + self.selector().mT @ from_pivots
+
+    def common_variances(self) -> Array:
+        """Of F z, given all columns."""
+        explained = self.pivot_whitener @ self.loadings @ self.whitener
+        cov = self.whitener.mT @ self.whitener - explained.mT @ explained
+        if cov.ndim == self.factor.ndim:
+            return (self.factor @ cov * self.factor).sum(axis=-1)
+        return rows_times(cov.reshape(*cov.shape[:-2], -1), _outer_products(self.factor).mT)
+
+    def in_columns(self, of_pivots: Float[Array, "... k"]) -> Rows:
+        """With zeros in the other columns."""
+        return rows_times(of_pivots, self.selector())
+
+    def selector(self) -> Float[Array, "*batch k d"]:
+        columns = namespace(self).arange(self.factor.shape[-2])
+        return (self.pivots[..., None] == columns).astype(self.factor.dtype)
+
+
+@pytree
+class ForCompleteRows(Structure):
+    """A `LowRank` whose rows all share one `Explainer`."""
+
+    explainer: Explainer
+    gain: Float[Array, "*batch d k"]  # held constant
+
+    @property
+    def pace(self) -> Pace:
+        d, k = self.gain.shape  # each block adds up a gradient of k rows
+        return Pace.streamed(d, copies=4, fewest_rows=max(16, 2 * k))
+
+    def terms(self, residuals: Rows) -> Terms:
+        return _terms(self.explainer, residuals, self.gain)
+
+    def summed(self, block: Block) -> Sums:
+        distances = _jax_distances(self.explainer, block.table, block.shift, self.gain)
+        log_det = block.sum(self.explainer.log_determinant)
+        return block.sum(len(self.gain)), log_det, block.sum(distances)
+
+
+@pytree
+class ForGaps(Marginalizing):
+    """A `LowRank` that makes an `Explainer` for each row."""
+
+    pivoted: Pivoted
+    gain: Float[Array, "*batch d k"]  # of complete rows, held constant
+
+    @property
+    def pace(self) -> Pace:
+        d, k = self.gain.shape
+        return Pace.of(4 * d + 12 * k * k)
+
+    def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
+        return _terms(self.pivoted.explainer(mask), residuals, self.gain)
+
+
+def _terms(explainer: Explainer, residuals: Rows, gain: Array) -> Terms:
+    distances = _distances if namespace(explainer, residuals) is np else _jax_distances
+    return explainer.log_determinant, distances(explainer, residuals, None, gain)
+
+
+def _distances(explainer: Explainer, rows: Rows, shift: Rows | None, gain: Array) -> Array:
+    found = explainer.explain(rows, shift)
+    return explainer.inner(found, found)
+
+
+_jax_distances = jax.custom_jvp(plain_rules(_distances))
+
+
+@_jax_distances.defjvp
+@plain_rules
+def _distances_jvp(
+    primals: tuple[Explainer, Rows, Rows | None, Array],
+    tangents: tuple[Explainer, Rows, Rows | None, Array],
+) -> tuple[Array, Array]:
+    """The scores z minimize the distance, so their own change does not enter.
+
+    With the pull p, the change is 2 p . (dr - dF z) - p^2 . dv. A part F B of dF that only mixes
+    the factors would cancel in there, so it is taken out, and counted as z . B z.
+    """
+    explainer, rows, shift, gain = primals
+    moved, rows_dot, shift_dot, _ = tangents
+    scores, pull, pivot_pull = found = explainer.explain(rows, shift)
+    by_rows = (pull * rows_dot).sum(axis=-1)
+    by_rows += (pivot_pull * _pick(rows_dot, explainer.pivots)).sum(axis=-1)
+    if shift_dot is not None:
+        by_rows -= pull @ shift_dot + pivot_pull @ _pick(shift_dot, explainer.pivots)
+    mixing = gain.mT @ moved.factor
+    rest = moved.factor - explainer.factor @ mixing
+    pulled = rows_times(pull, rest) + rows_times(pivot_pull, _pick_rows(rest, explainer.pivots))
+    by_factor = ((pulled + rows_times(scores, mixing)) * scores).sum(axis=-1)
+    by_noise = explainer.in_noise(moved.variances, found, found)
+    return explainer.inner(found, found), 2 * (by_rows - by_factor) - by_noise
+
+
+def root_of_sum(factor: Array, variances: Array) -> Array:
+    """The Cholesky factor of F F^T + diag(v), without that matrix, which may round v away.
+
+    QR gives it from the square roots of v. Those have no slope at zero, so the slopes come from a
+    second factor, which is the identity unless a variance is negative.
+    """
+    xp, fixed_factor = namespace(factor, variances), constant(factor)
+    fixed_variances = xp.maximum(constant(variances), 0)
+    noise = linalg.diagonal_matrix(xp.sqrt(fixed_variances))
+    root = linalg.triangular_root(xp.concatenate([fixed_factor.mT, noise], axis=-2))
+    whitener = linalg.invert_lower(root)
+    half = (whitener @ (factor - fixed_factor)) @ (whitener @ (factor + fixed_factor) / 2).mT
+    of_noise = (whitener * (variances - fixed_variances)[..., None, :]) @ whitener.mT
+    identity = xp.eye(root.shape[-1], dtype=root.dtype)
+    return root @ linalg.cholesky(identity + half + half.mT + of_noise)
+
+
+@in_place
+def _graded_axes(information: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
+    """An orthogonal matrix whose first columns are the best informed directions.
+
+    Turning the factors changes no covariance. But along these axes, the rounding of what precise
+    columns tell about one factor cannot swamp the little that is known about another. They are the
+    Q of a QR factorization with pivoting, by reflections, which are quick for any batch.
+    """
+    xp, k = namespace(information), information.shape[-1]
+    index = xp.arange(k)
+
+    def reflect(j: int, axes: Array) -> Array:
+        rest = xp.where(index[:, None] >= j, axes.mT @ information, 0)
+        largest = abs(rest).max(axis=-2).argmax(axis=-1)
+        column = (rest * (index == largest[..., None, None])).sum(axis=-1)
+        size = abs(column).max(axis=-1, keepdims=True)
+        column = xp.where(size > 0, column / xp.where(size > 0, size, 1), index == j)
+        length = linalg.row_norms(column)[..., None]
+        mirror = column + (index == j) * xp.where(column < 0, -length, length)
+        scaled = 2 * mirror / linalg.squared_norms(mirror)[..., None]
+        return axes - (axes @ mirror[..., None]) * scaled[..., None, :]
+
+    identity = xp.broadcast_to(xp.eye(k, dtype=information.dtype), information.shape)
+    return control.counted_loop(k - 1, reflect, identity)
+
+
+def _pick(rows: Array, columns: Array) -> Array:
+    xp = namespace(rows, columns)
+    if columns.ndim == 1:
+        return xp.take(rows, columns, axis=-1, mode="clip")
+    batch = jax.numpy.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
+    rows, columns = (xp.broadcast_to(part, (*batch, part.shape[-1])) for part in (rows, columns))
+    return xp.take_along_axis(rows, columns, axis=-1)
+
+
+def _pick_rows(matrix: Array, places: Array) -> Array:
+    return namespace(matrix, places).take_along_axis(matrix, places[..., None], axis=-2)
+
+
+def _outer_products(factor: Array) -> Array:
+    return (factor[..., :, None] * factor[..., None, :]).reshape(*factor.shape[:-1], -1)
