@@ -175,7 +175,7 @@ def _check_labelled(name: str, parameter: Matrices, names: Names) -> None:
         )
 
 
-def each_row(formula: Formula, arguments: Arguments) -> Array:
+def each_row(formula: Formula, arguments: Arguments) -> jax.Array:
     """The formula's value for each row, as JAX arrays."""
     return _each_row(formula, *_for_jax(arguments, _per_row_shapes))
 
@@ -207,9 +207,8 @@ def _log_likelihood(kind: str, *parts: PyTree) -> jax.Array:
     if weights.shape != (shape[:-1] or (1,)):
         raise ValueError(f"weights must have shape {shape[:-1]}, one per row, not {weights.shape}")
     weights = weights.astype(residuals.mean.dtype)
-    return validity(weights) * _broadcast.total(
-        log_density, residuals._replace(weights=weights), covariance
-    )
+    total = _broadcast.total(log_density, residuals._replace(weights=weights), covariance)
+    return total * validity(weights)
 
 
 @functools.partial(bounded_jit, static_argnums=(2,))

@@ -245,7 +245,7 @@ class Gaussian(Value):
         """The positions of columns that are given by name, by position, or by a boolean mask."""
         wanted = _as_list(columns)
         if len(wanted) == self.width and all(isinstance(column, bool) for column in wanted):
-            return np.flatnonzero(wanted)
+            return np.flatnonzero(np.array(wanted))
         known = {name: place for place, name in enumerate(self.columns or ())}
         if _numbers_are_positions(self.columns):
             known |= {place: place % self.width for place in range(-self.width, self.width)}

@@ -5,8 +5,8 @@ With few gaps the precision K is quickest, as only K_gg has to be inverted:
     the gaps have mean -K_gg^-1 (K r)_g and covariance K_gg^-1,   det S_oo = det S det K_gg
 
 With few observed entries it is S_oo that is small. So a row needs the inverse of at most d / 2
-listed columns. Both ways square the condition number of the Cholesky factor; `marginals` has slower
-ones that do not.
+listed columns. Both ways square the condition number of the Cholesky factor; `covariance/_gaps.py`
+has a slower way that does not.
 """
 
 import dataclasses

@@ -61,7 +61,10 @@ class Residuals(NamedTuple):
         """The fields with an entry for each row, and the others. Each has None for the rest."""
         shared = [name for name in ("mean", "fine") if np.ndim(getattr(self, name)) < 2] + ["used"]
         per_row = [name for name in self._fields if name not in shared]
-        return self._replace(**dict.fromkeys(shared)), self._replace(**dict.fromkeys(per_row))
+        return self._lacking(shared), self._lacking(per_row)
+
+    def _lacking(self, names: list[str]) -> "Residuals":
+        return self._make(None if name in names else getattr(self, name) for name in self._fields)
 
     def each_part(self, function: Callable[[Array], Array]) -> "Residuals":
         """Apply `function` to the arrays that have columns."""

@@ -32,12 +32,12 @@ def each_row(formula: Formula, residuals: Residuals, covariance: Structure) -> A
     return _passes.each_row(formula, covariance, _flat(residuals, shape)).reshape(shape[:-1])
 
 
-def total(formula: Formula, residuals: Residuals, covariance: Structure) -> Array:
+def total(formula: Formula, residuals: Residuals, covariance: Structure) -> jax.Array:
     """The weighted sum of the formula's values."""
     shape = shape_of(residuals, covariance)
     if covariance.batch_shape or _too_few(shape):
-        return _passes.total_at_once(formula, covariance, residuals)
-    return _passes.total(formula, covariance, _flat(residuals, shape))
+        return jnp.asarray(_passes.total_at_once(formula, covariance, residuals))
+    return jnp.asarray(_passes.total(formula, covariance, _flat(residuals, shape)))
 
 
 def shape_of(residuals: Residuals, covariance: Structure) -> Shape:
@@ -92,13 +92,14 @@ def _flat(residuals: Residuals, shape: Shape) -> Residuals:
     """With rows (n, d), and a mean of the same shape or of (d,)."""
     xp, d = namespace(residuals), shape[-1]
 
-    def table(array: Array | None, may_be_shared: bool = False) -> Array | None:
-        if array is None:
-            return None
-        if may_be_shared and all(size == 1 for size in array.shape[:-1]):
-            return xp.broadcast_to(array.reshape(-1), (d,))
+    def table(array: Array) -> Array:
         return xp.broadcast_to(array, shape).reshape(math.prod(shape[:-1]), d)
 
-    rows, mean, fine, weights, mask, _ = residuals
-    weights = None if weights is None else weights.reshape(-1)
-    return Residuals(table(rows), table(mean, True), table(fine, True), weights, table(mask))
+    def vector_or_table(array: Array) -> Array:
+        is_shared = all(size == 1 for size in array.shape[:-1])
+        return xp.broadcast_to(array.reshape(-1), (d,)) if is_shared else table(array)
+
+    rows, mask = jax.tree.map(table, (residuals.rows, residuals.mask))
+    mean, fine = jax.tree.map(vector_or_table, (residuals.mean, residuals.fine))
+    weights = None if residuals.weights is None else residuals.weights.reshape(-1)
+    return Residuals(rows, mean, fine, weights, mask)

@@ -50,7 +50,7 @@ def _is_too_wide_to_form(covariance: Structure) -> bool:
 def _excess(logs: Array) -> Array:
     """x - 1 - log x, from log x. It is twice the divergence between variances in the ratio x."""
     xp = namespace(logs)
-    is_near = abs(logs) < _SERIES_RANGE
+    is_near = xp.abs(logs) < _SERIES_RANGE
     small, series = xp.where(is_near, logs, 0), 1
     for power in range(_SERIES_TERMS, 2, -1):
         series = 1 + series * small / power
@@ -60,7 +60,7 @@ def _excess(logs: Array) -> Array:
 def _log_ratio(ours: Array, theirs: Array) -> Array:
     """log(ours / theirs), to a relative error of rounding even where it is nearly zero."""
     xp, unit = namespace(ours, theirs), 1 / constant(theirs)
-    is_near = abs(ours - theirs) < theirs / 2
+    is_near = xp.abs(ours - theirs) < theirs / 2
     change = xp.where(is_near, (ours - theirs) * unit, 0) / (theirs * unit)
     return xp.where(is_near, xp.log1p(change), xp.log(ours) - xp.log(theirs))
 
@@ -163,8 +163,9 @@ def _change_of_square(matrix: Array, step: Array) -> Array:
 
 def _if_small(change: Matrices) -> tuple[Array, Matrices]:
     """Whether I + change is safely positive definite, and the change, or else zeros."""
-    is_small = abs(change).sum(axis=-1).max(axis=-1) < 0.5
-    return is_small, namespace(change).where(is_small[..., None, None], change, 0)
+    xp = namespace(change)
+    is_small = xp.abs(change).sum(axis=-1).max(axis=-1) < 0.5
+    return is_small, xp.where(is_small[..., None, None], change, 0)
 
 
 def _log_det_1p(change: Matrices) -> Batch:

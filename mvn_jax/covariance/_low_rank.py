@@ -45,16 +45,18 @@ class LowRank(Marginalizing):
         strip_labels(self, factor=0, variances=-1)
 
     def checked(self) -> Self:
-        shapes = np.shape(self.factor), np.shape(self.variances)
-        if len(shapes[0]) < 2 or shapes[1][-1:] not in [(), shapes[0][-2:-1]]:
+        shape, variances_shape = np.shape(self.factor), np.shape(self.variances)
+        if len(shape) < 2 or variances_shape[-1:] not in [(), (shape[-2],)]:
             raise ValueError(
                 "LowRank takes a factor of shape (..., d, k) and variances of shape (..., d), "
-                f"not {shapes[0]} and {shapes[1]}"
+                f"not {shape} and {variances_shape}"
             )
-        if shapes[1]:
-            return self
-        variances = namespace(self).broadcast_to(self.variances, shapes[0][-2:-1])
-        return type(self)(self.factor, variances, self.columns)
+        xp, factor, variances = namespace(self), self.factor, self.variances
+        if not shape[-1]:  # no factor is as good as one of zeros
+            factor = xp.zeros((*shape[:-1], 1), factor.dtype)
+        if not variances_shape:
+            variances = xp.broadcast_to(variances, (shape[-2],))
+        return type(self)(factor, variances, self.columns)
 
     def dense(self) -> Array:
         return linalg.times_transpose(self.factor) + linalg.diagonal_matrix(self.variances)

@@ -89,7 +89,8 @@ def conditional(covariance: Structure, residuals: Rows, mask: Mask) -> tuple[Row
     if isinstance(covariance, Marginalizing):
         return covariance.conditional(residuals, mask)
 
-    def of_block(prepared: Marginalizing, residuals: Rows, mask: Mask) -> tuple[Rows, Rows]:
+    def of_block(prepared: Structure, residuals: Rows, mask: Mask) -> tuple[Rows, Rows]:
+        assert isinstance(prepared, Marginalizing)
         return prepared.conditional(residuals, mask)
 
     xp = namespace(covariance, residuals)

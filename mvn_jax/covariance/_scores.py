@@ -8,7 +8,6 @@ often make it. At most k can, for k factors. So the k columns with the least noi
 set aside: the others give a first estimate of z, which the pivots then correct.
 """
 
-
 from typing import NamedTuple
 
 import jax

@@ -10,6 +10,8 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
 from mvn_jax import covariance, reference
+from mvn_jax._runtime.modes import namespace
+from mvn_jax._runtime.types import pytree
 from tests.support import assert_close, observed_logpdf
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -30,6 +32,22 @@ class RankOne(NamedTuple):
 
     def dense(self):
         return jnp.eye(self.u.shape[-1]) + self.u[..., :, None] * self.u[..., None, :]
+
+
+@pytree
+class Minimal(covariance.Structure):
+    """I + u u^T again, with the least that a built-in structure has to supply."""
+
+    u: jax.Array
+
+    ranks = (1,)
+
+    def dense(self):
+        return np.eye(self.width) + self.u[..., :, None] * self.u[..., None, :]
+
+    def terms(self, residuals):
+        strength, along = 1 + (self.u**2).sum(axis=-1), (residuals * self.u).sum(axis=-1)
+        return namespace(self).log(strength), (residuals**2).sum(axis=-1) - along**2 / strength
 
 
 def make(name, batch=()):
@@ -172,6 +190,33 @@ def test_wide_structures_never_form_the_matrix(make_structure, masked):
 def test_bad_structures_are_named(cov, message):
     with pytest.raises(ValueError, match=message):
         mvn.logpdf(np.ones((5, 3)), np.zeros(3), cov)
+
+
+def test_dense_and_terms_are_all_that_a_structure_needs():
+    structure, rows = Minimal(np.linspace(-1, 2, D)), sample(9, D)
+    gaps = with_gaps(rows, 0.3)
+
+    def answers(cov):
+        gaussian = mvn.Gaussian(np.zeros(D), cov)
+        given = gaussian.condition([1, 4], rows[:, [1, 4]])
+        densities = gaussian.logpdf(rows), gaussian.logpdf(gaps, gaps == gaps)
+        total = mvn.log_likelihood(rows, np.zeros(D), cov)
+        draws = gaussian.sample(jax.random.key(0), 3)
+        divergence = gaussian.kl(mvn.Gaussian(np.ones(D), 2.0))
+        return densities, total, given.mean, given.sd, mvn.impute(gaps, gaussian), draws, divergence
+
+    assert_close(answers(structure), answers(structure.dense()), 1e-11)
+
+
+@pytest.mark.parametrize("k", [0, 1, D + 2])
+def test_any_number_of_factors(k):
+    structure = mvn.LowRank(np.random.default_rng(0).standard_normal((D, k)), np.full(D, 2.0))
+    rows, gaussian = sample(5, D), mvn.Gaussian(np.zeros(D), structure)
+    wanted = observed_logpdf(rows, np.zeros(D), structure.dense())
+    assert_close(gaussian.logpdf(rows), wanted, 1e-12)
+    assert_close(mvn.logpdf(rows, np.zeros(D), structure), wanted, 1e-12)
+    dense, other = mvn.Gaussian(np.zeros(D), structure.dense()), mvn.Gaussian(np.ones(D), 3.0)
+    assert gaussian.kl(other) == pytest.approx(dense.kl(other), rel=1e-12)
 
 
 def test_jit_cannot_take_one_structure_for_another():
