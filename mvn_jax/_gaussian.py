@@ -19,9 +19,8 @@ from mvn_jax._arrays.wording import listing
 from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.sums import Residuals
-from mvn_jax._runtime.control import host_or_jax
 from mvn_jax._runtime.modes import namespace, plain_rules, where_known
-from mvn_jax._runtime.programs import device_program, in_place, program
+from mvn_jax._runtime.programs import device_program, host_or_jax, in_place, program
 from mvn_jax._runtime.threads import by_blocks
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._runtime.values import Value, read_only

@@ -16,9 +16,8 @@ from mvn_jax._gaussian import Gaussian, draw, residuals
 from mvn_jax._io.table import Table
 from mvn_jax._results import Fit
 from mvn_jax._runtime import placement
-from mvn_jax._runtime.control import beside_rows
 from mvn_jax._runtime.modes import namespace, plain_rules, where_known
-from mvn_jax._runtime.programs import in_place
+from mvn_jax._runtime.programs import beside_rows, in_place
 from mvn_jax._runtime.types import Array, Names
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure, _passes

@@ -18,7 +18,7 @@ from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.programs import program
-from mvn_jax._runtime.types import Array
+from mvn_jax._runtime.types import Array, Scalar
 from mvn_jax._solve.curvature import dense_matrix, derivatives
 from mvn_jax._solve.local import Flat, Local
 from mvn_jax.covariance import Dense, _passes
@@ -56,7 +56,7 @@ def _inverse_root(information: Square, places: Array, local: Local) -> Steps:
     return linalg.put(steps, (slice(None), places), root)
 
 
-def _held(information: Square, at_boundary: Array) -> Square:
+def _held(information: Square, at_boundary: Scalar) -> Square:
     """The projection on the directions that leave a boundary.
 
     A variance there is a square at zero, so they move nothing to first order, and have no expected

@@ -12,46 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mvn_jax._runtime import placement
-from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
+from mvn_jax._runtime.modes import is_staging, is_traced, namespace
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 
-Result = TypeVar("Result")
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., PyTree])
-
-
-def host_or_jax(
-    function: Callable[..., Result], *arguments: PyTree, key: jax.Array | None = None
-) -> Result:
-    """NumPy arguments give float64 NumPy results, even if `function` computes in JAX on the way.
-
-    A random `key` that it draws with does not count as an argument, unless it is traced.
-    """
-    function = plain_rules(function)
-    if namespace(arguments) is not np or is_traced(key):
-        return function(*arguments)
-    with placement.host_float64():
-        return placement.to_host(function(*arguments))
-
-
-def beside_rows(
-    function: Callable[..., Result], rows: Array, *others: PyTree, key: jax.Array | None = None
-) -> Result:
-    """`function(rows, *others)`, whose results have an entry for each row and lie where those do.
-
-    Rows in the host's memory are worked on by NumPy in float64, which compiles nothing.
-    """
-    if is_traced((rows, others, key)) or (is_staging() and isinstance(rows, jax.Array)):
-        return function(rows, *others)
-    if not isinstance(rows, jax.Array):
-        return host_or_jax(function, np.asarray(rows, np.float64), *placement.to_host(others))
-    if placement.is_in_host_memory(rows):
-        results = beside_rows(function, np.asarray(rows), *others)
-    else:
-        results = function(rows, *others)
-    home = placement.Home.of(rows)
-    return placement.send_home(results, home._replace(sharding=home.sharding and rows.sharding))
 
 
 def repeat(

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
-from mvn_jax._runtime.placement import host_float64, to_host
+from mvn_jax._runtime.placement import Home, host_float64, is_in_host_memory, send_home, to_host
 from mvn_jax._runtime.threads import run_with_serial_blas
 from mvn_jax._runtime.types import Array, PyTree
 
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Shapes = tuple[tuple[tuple[int, ...], Hashable], ...]  # with the dtype of each argument
 Static = tuple[tuple[str, Hashable], ...]
@@ -112,6 +113,39 @@ def on_host(function: Function) -> Function:
             return to_host(function(*to_host(args)))
 
     return call  # type: ignore[return-value]
+
+
+def host_or_jax(
+    function: Callable[..., Result], *arguments: PyTree, key: jax.Array | None = None
+) -> Result:
+    """NumPy arguments give float64 NumPy results, even if `function` computes in JAX on the way.
+
+    A random `key` that it draws with does not count as an argument, unless it is traced.
+    """
+    function = plain_rules(function)
+    if namespace(arguments) is not np or is_traced(key):
+        return function(*arguments)
+    with host_float64():
+        return to_host(function(*arguments))
+
+
+def beside_rows(
+    function: Callable[..., Result], rows: Array, *others: PyTree, key: jax.Array | None = None
+) -> Result:
+    """`function(rows, *others)`, whose results have an entry for each row and lie where those do.
+
+    Rows in the host's memory are worked on by NumPy in float64, which compiles nothing.
+    """
+    if is_traced((rows, others, key)) or (is_staging() and isinstance(rows, jax.Array)):
+        return function(rows, *others)
+    if not isinstance(rows, jax.Array):
+        return host_or_jax(function, np.asarray(rows, np.float64), *to_host(others))
+    if is_in_host_memory(rows):
+        results = beside_rows(function, np.asarray(rows), *others)
+    else:
+        results = function(rows, *others)
+    home = Home.of(rows)
+    return send_home(results, home._replace(sharding=home.sharding and rows.sharding))
 
 
 def refuse_forked_child() -> None:
