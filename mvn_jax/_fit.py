@@ -83,13 +83,18 @@ def fit(
     options = Options.checked(optimizer, tol, max_steps, starts, history, has_init=init is not None)
     objective = checked_objective(shrinkage, reml)
     given = Given(data, weights, mask)
-    while True:
+    while True:  # a second time only on an accelerator, if float32 was not enough
         # 1. Standardize.
         problem = pose(given, model, init, options.arrays(), objective=objective)
         with problem.scope():
-            arguments = problem.model, problem.data, problem.point, options.limits(problem.dtype)
             found = _maximize(
-                *arguments, options.arrays(), method=options.method, starts=options.starts
+                problem.model,
+                problem.data,
+                problem.point,
+                options.limits(problem.dtype),
+                options.arrays(),
+                method=options.method,
+                starts=options.starts,
             )
             if not outcome.needs_more_digits(problem, found):
                 return outcome.assemble(problem, found, options, throw)
@@ -130,10 +135,10 @@ def _maximize(
         # 3. Climb, and 4. Hessian.
         return solve_from_each(model, data, first, limits, method, starts)
 
-    # Under `vmap`, only a few like steps on a summary gain from a batch. But a user's optimizer may
-    # close over the batch.
-    in_step = (data.is_reduced and landscape.has_one_peak) or method.optimizer is not None
-    run = search if in_step else control.with_rules(search, members_in_turn(search))
+    # Under `vmap` the members go in turn, unless they all take a few like steps on a summary, or
+    # have a user's optimizer, which may close over the batch.
+    as_a_batch = (data.is_reduced and landscape.has_one_peak) or method.optimizer is not None
+    run = search if as_a_batch else control.with_rules(search, members_in_turn(search))
     solutions, count = run(model, data, init, limits)
 
     # 5. Compare. If even the best ended at a singular covariance, the data tell what that means.

@@ -1,8 +1,7 @@
 """How far rounding limits what can be known about a Gaussian, and the thresholds that follow."""
 
-from typing import Any
-
 import numpy as np
+from jax.typing import DTypeLike
 
 from mvn_jax._kernels.linalg import probes, row_norms, solve_lower
 from mvn_jax._runtime.modes import namespace
@@ -13,7 +12,7 @@ BEST_TOLERANCE = 1e-10
 WORST_TOLERANCE = 2e-3  # noise above this is the status "precision limit"
 
 
-def epsilon(dtype: Any) -> float:
+def epsilon(dtype: DTypeLike) -> float:
     return float(np.finfo(dtype).eps)
 
 
@@ -58,12 +57,12 @@ def above_zero(finest: Vector) -> Vector:
     return xp.where(finest > 0, finest, stand_in)
 
 
-def one_pass_limit(dtype: Any) -> float:
+def one_pass_limit(dtype: DTypeLike) -> float:
     """Up to this amplification, a raw scatter matrix keeps three quarters of the digits."""
     return epsilon(dtype) ** -0.125
 
 
-def squaring_limit(dtype: Any) -> float:
+def squaring_limit(dtype: DTypeLike) -> float:
     """Up to this amplification, conditioning through a covariance or its inverse loses little.
 
     That leaves ten digits of float64, and four of float32.
@@ -71,17 +70,17 @@ def squaring_limit(dtype: Any) -> float:
     return max(30.0, epsilon(dtype) ** (-1 / 6))
 
 
-def gradient_floor(noise: Scalar, dtype: Any) -> Scalar:
+def gradient_floor(noise: Scalar, dtype: DTypeLike) -> Scalar:
     """The least gradient norm that can be asked for, given the size of its rounding error."""
     return (8 * noise + 16 * epsilon(dtype)).clip(max=WORST_TOLERANCE)
 
 
-def default_tolerance(noise: Scalar, dtype: Any) -> Scalar:
+def default_tolerance(noise: Scalar, dtype: DTypeLike) -> Scalar:
     return gradient_floor(noise, dtype).clip(BEST_TOLERANCE)
 
 
-def singularity_limit(dtype: Any) -> float:
-    """Where a covariance or its inverse is formed, columns that agree to this are collinear."""
+def singularity_limit(dtype: DTypeLike) -> float:
+    """Once a covariance or its inverse is formed, columns that agree to this seem collinear."""
     return (epsilon(dtype) / 2 / WORST_TOLERANCE) ** 0.5
 
 
@@ -93,14 +92,15 @@ def rank_obstacle(
     `root` is that of residuals with so many degrees of `freedom`. They come from columns with this
     mean and spread, which were stored with the machine epsilon `eps`.
     """
-    xp, own = namespace(root, mean), epsilon(root.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         finest = resolution(eps).astype(root.dtype)
-        coarseness = finest / finest.max()
-        growth = amplification(root, magnitudes(mean, spread) * coarseness)
-    status = xp.where(growth * own > 2 * WORST_TOLERANCE, Status.PRECISION_LIMIT.value, 0)
-    singular = (freedom < len(root)) | (growth * finest.max() > 1)
-    status = xp.where(singular, Status.NO_MAXIMUM.value, status)
+        growth = amplification(root, magnitudes(mean, spread) * (finest / finest.max()))
+    is_collinear = (freedom < len(root)) | (growth * finest.max() > 1)
+    is_beyond_us = growth * epsilon(root.dtype) / 2 > WORST_TOLERANCE
+
+    xp = namespace(root, mean)
+    status = xp.where(is_beyond_us, Status.PRECISION_LIMIT.value, Status.CONVERGED.value)
+    status = xp.where(is_collinear, Status.NO_MAXIMUM.value, status)
     return xp.where(out_of_range(mean, spread), Status.NON_FINITE.value, status)
 
 

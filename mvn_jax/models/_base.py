@@ -16,6 +16,7 @@ from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector
 from mvn_jax._solve.landscape import Landscape
 from mvn_jax._solve.local import GaussianOf, Local, Rounding
+from mvn_jax._status import Status
 from mvn_jax.covariance import Structure
 from mvn_jax.models._naming import Naming
 
@@ -124,7 +125,7 @@ class Bound:
 
 def saturated(data: Data, marginals: Marginals, root: Matrix, spent: int) -> Saturated:
     """From the root of the least-squares residuals, and the rows that those cost."""
-    d, exists = len(root), rank_obstacle(marginals, root, spent) == 0
+    d, exists = len(root), rank_obstacle(marginals, root, spent) == Status.CONVERGED.value
     value = data.n * log_density(d, linalg.log_det_of_root(root), d)
     return Saturated(namespace(value).where(exists, value, np.nan), spent * d + d * (d + 1) // 2)
 

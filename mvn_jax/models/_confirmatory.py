@@ -94,7 +94,8 @@ class Confirmatory(Factored):
 
     def estimates(self, params: Params, d: int) -> tuple[dict[str, Array], Structure]:
         xp, (loadings, root, unique), pattern = namespace(params), params, self.pattern.array
-        first = np.arange(d)[:, None] == (self.markers or self.pattern).array.argmax(axis=0)
+        markers = (self.markers or self.pattern).array.argmax(axis=0)
+        first = np.arange(d)[:, None] == markers
         scale = (first * loadings).sum(axis=0)
         named = {
             "loadings": xp.where(first, 1, xp.where(pattern, loadings / scale, 0)),
@@ -109,7 +110,8 @@ class Confirmatory(Factored):
 
 
 def _covariance(params: Params) -> Structure:
-    return covariance_of((params[0] @ params[1], params[2]))
+    loadings, root, unique = params
+    return covariance_of((loadings @ root, unique))
 
 
 def _move(
@@ -122,7 +124,10 @@ def _move(
     params: Params,
     step: Params,
 ) -> Params:
-    across = step[0] - 2 * mirror * (mirror * step[0]).sum(axis=0)
-    changes = (units * across, axes @ (sizes * step[1]) @ turn, unique_units * step[2])
-    loadings, root, unique = (part + change for part, change in zip(params, changes, strict=True))
-    return loadings, root, unique
+    (loadings, root, unique), (of_loadings, of_root, of_unique) = params, step
+    across = of_loadings - 2 * mirror * (mirror * of_loadings).sum(axis=0)
+    return (
+        loadings + units * across,
+        root + axes @ (sizes * of_root) @ turn,
+        unique + unique_units * of_unique,
+    )

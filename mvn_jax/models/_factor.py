@@ -6,8 +6,8 @@ The unique variances are squares, so that one can come to rest at zero, which is
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.tree_util import Partial
 
@@ -31,6 +31,7 @@ FEW_COLUMNS, _FACTORS_AT_A_TIME = 48, 8
 WEAK_INFORMATION = 0.05  # a floor, which keeps the steps of what has almost none within reason
 _MOST_STARTS, _CHEAP_COLUMNS, _CHEAP_VALUES = 24, 100, 2**14
 _SEPARATED = 4  # times the strength of the next one, the last factor has no rival
+_LEAST_SHARE = 0.005  # of a variance, that is unique at the start
 _SPARE_AXES, _SWEEPS = 4, 2  # of the subspace iteration that finds the start of a wide model
 
 
@@ -95,23 +96,20 @@ class Exploratory(Factored):
 
         inner = padded(inner, columns) + np.diag(np.arange(columns) >= k)
         halves = np.where(np.eye(columns, dtype=bool), 0.5**0.5, 1).astype(axes.dtype)
-        parts = (
-            spread,
-            padded(mirror, d),
-            padded(weights, columns),
-            inner,
-            halves,
-            padded(outer, columns),
-        )
+        mirror, weights = padded(mirror, d), padded(weights, columns)
+        steps = _LoadingSteps(halves, inner, mirror, weights, spread, padded(outer, columns))
+
         units, boundary = unique_frame(covariance)
         free = np.tri(d, columns, dtype=np.int8) * (np.arange(columns) < k)
-        return Frame(Partial(_move, *parts, units), (free, np.ones(d, np.int8)), RADIUS, boundary)
+        return Frame(Partial(_move, steps, units), (free, np.ones(d, np.int8)), RADIUS, boundary)
 
     def estimates(self, params: Factors, d: int) -> tuple[dict[str, Array], Structure]:
         xp, loadings, unique = namespace(params), params[0][:, : self.k], params[1] ** 2
         standardized = loadings / xp.sqrt(linalg.squared_norms(loadings) + unique)[:, None]
-        axes = linalg.eigh(standardized.T @ standardized)[1][:, ::-1]
-        loadings = loadings @ (axes * xp.where((standardized @ axes).sum(axis=0) < 0, -1, 1))
+        _, rising_axes = linalg.eigh(standardized.T @ standardized)
+        axes = rising_axes[:, ::-1]
+        signs = xp.where((standardized @ axes).sum(axis=0) < 0, -1, 1)
+        loadings = loadings @ (axes * signs)
         return {"loadings": loadings, "unique_variances": unique}, LowRank(loadings, unique)
 
     def landscape(self, data: Data, pilot: Callable[[], Pilot]) -> Landscape:
@@ -131,7 +129,7 @@ class Exploratory(Factored):
         moments = pilot()
         normals = noise(len(moments.spread))
         uniform = (1 + namespace(moments.spread, normals).tanh(0.85 * normals)) / 2
-        shares = 0.005 + 2 * uniform**2 * self._usual_shares(moments)
+        shares = _LEAST_SHARE + 2 * uniform**2 * self._usual_shares(moments)
         return self._principal_factors(moments, shares)
 
     def _usual_shares(self, pilot: Pilot) -> Vector:
@@ -139,13 +137,13 @@ class Exploratory(Factored):
         xp, d = namespace(pilot.spread), len(pilot.spread)
         if d > _CHEAP_COLUMNS:
             strengths, axes = _principal_axes(pilot, xp.ones_like(pilot.spread), self.k)
-            return xp.maximum(1 - axes**2 @ strengths, 0.005)
+            return xp.maximum(1 - axes**2 @ strengths, _LEAST_SHARE)
         identity = np.eye(d, dtype=pilot.spread.dtype)
         corr = 0.999 * pilot.correlate(identity) + 0.001 * identity
         shares = (1 - self.k / (2 * d)) / Dense(corr).inverse_diagonal()
         # With fewer rows than columns, each column is all but predicted by the others.
-        rest = linalg.eigh(corr / xp.sqrt(xp.outer(shares, shares)))[0][: d - self.k]
-        return shares * xp.maximum(1, rest.mean())
+        eigenvalues, _ = linalg.eigh(corr / xp.sqrt(xp.outer(shares, shares)))
+        return shares * xp.maximum(1, eigenvalues[: d - self.k].mean())
 
     def _principal_factors(self, pilot: Pilot, shares: Vector) -> Factors:
         """The best loadings for these unique shares."""
@@ -195,21 +193,27 @@ def _principal_axes(pilot: Pilot, shares: Vector, count: int) -> tuple[Array, Ar
             basis = linalg.thin_svd(times(basis))[0]
         values, turn = linalg.eigh(basis.T @ times(basis))
         axes = basis @ turn
-    return jax.tree.map(lambda part: xp.flip(part, -1)[..., :count], (values, axes))
+    return xp.flip(values)[:count], xp.flip(axes, axis=1)[:, :count]
 
 
-def _move(
-    spread: Vector,
-    mirror: Array,
-    weights: Array,
-    inner: Array,
-    halves: Array,
-    outer: Array,
-    units: Vector,
-    params: Factors,
-    step: Factors,
-) -> Factors:
-    xp, count = namespace(params, step, spread), len(inner)
-    change = xp.concatenate([inner @ (halves * step[0][:count]), step[0][count:]])
-    change = change - mirror @ (weights @ (mirror.T @ change))
-    return params[0] + spread[:, None] * change @ outer, params[1] + units * step[1]
+class _LoadingSteps(NamedTuple):
+    """From a step to a change of the loadings, in the order in which the parts apply."""
+
+    halves: Array  # for the first rows of a step, whose diagonal has twice the information
+    inner: Array  # stretches those rows, which lie along the loadings
+    mirror: Array  # with the `weights`, the reflection to the principal axes
+    weights: Array
+    spread: Vector  # of the noise in each column
+    outer: Array  # turns and stretches the factors
+
+    def change(self, step: Array) -> Array:
+        count = len(self.inner)
+        along, across = self.inner @ (self.halves * step[:count]), step[count:]
+        change = namespace(along, across).concatenate([along, across])
+        change = change - self.mirror @ (self.weights @ (self.mirror.T @ change))
+        return self.spread[:, None] * change @ self.outer
+
+
+def _move(steps: _LoadingSteps, units: Vector, params: Factors, step: Factors) -> Factors:
+    (loadings, unique), (of_loadings, of_unique) = params, step
+    return loadings + steps.change(of_loadings), unique + units * of_unique

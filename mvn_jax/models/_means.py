@@ -138,7 +138,9 @@ class Known(Mean):
     @classmethod
     def given(cls, mean: object) -> "Known":
         numbers = as_numbers(mean, "the known mean")
-        values = host_copy(numbers.values, np.float64)
+        values = host_copy(numbers.values, numbers.values.dtype)
+        if isinstance(values, np.ndarray):
+            values = values.astype(np.float64, copy=False)
         _check_finite(values)
         index = labels.Index(numbers.index) if values.ndim == 2 else None
         return cls(values, labels.last_labels(numbers), index)
