@@ -167,7 +167,8 @@ def main(argv: list[str] | None = None) -> None:
     if unknown := [case for case in cases if case.split(":")[0] not in CALLS or ":" not in case]:
         parser.error(f"{unknown[0]} is not call:d, with one of {', '.join(CALLS)}")
     if options.here:
-        print(*map(check, cases), sep="\n")
+        for case in cases:
+            print(check(case), flush=True)
         return
 
     columns = "case", "seconds", "n", "launches", "memory, GB"
