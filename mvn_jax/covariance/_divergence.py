@@ -13,7 +13,7 @@ from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.types import Array
 from mvn_jax.covariance._base import Structure, check_dense_size, with_batch_axis
 from mvn_jax.covariance._dense import Dense
-from mvn_jax.covariance._diagonal import Diagonal
+from mvn_jax.covariance._diagonal import Diagonal, reciprocal_and_log
 from mvn_jax.covariance._kronecker import Kronecker
 from mvn_jax.covariance._low_rank import LowRank
 
@@ -28,7 +28,7 @@ def twice_divergence(ours: Structure, theirs: Structure) -> Batch:
     """2 KL(ours || theirs), by the cheapest formula that the pair allows."""
     match ours, theirs:
         case Diagonal(), Diagonal():
-            return _excess(_log_ratio(ours.variances, theirs.variances)).sum(axis=-1)
+            return _of_variances(ours.variances, theirs.variances).sum(axis=-1)
         case Kronecker(), Kronecker() if ours.left.shape[-1] == theirs.left.shape[-1]:
             return _of_products(ours, theirs)
         case Diagonal() | LowRank(), Diagonal() | LowRank():
@@ -63,6 +63,21 @@ def _log_ratio(ours: Array, theirs: Array) -> Array:
     is_near = xp.abs(ours - theirs) < theirs / 2
     change = xp.where(is_near, (ours - theirs) * unit, 0) / (theirs * unit)
     return xp.where(is_near, xp.log1p(change), xp.log(ours) - xp.log(theirs))
+
+
+def _of_variances(ours: Array, theirs: Array) -> Array:
+    """`_excess` of their ratio, at the price of one logarithm, as a large batch may ask for it."""
+    xp, (precisions, their_logs) = namespace(ours, theirs), reciprocal_and_log(theirs)
+    change = (ours - theirs) * precisions
+    plain = change - (xp.log(ours) - their_logs)
+    is_near = xp.abs(change) < _SERIES_RANGE
+    # log(1 + x) is 2 (u + u^3 / 3 + ...) for u = x / (2 + x), and x - 2 u is x u.
+    small = constant(xp.where(is_near, change, 0))
+    u, tail = small / (2 + small), 0
+    for power in range(_SERIES_TERMS + 2, 1, -2):
+        tail = (tail + 1 / power) * u * u
+    near = u * (small - 2 * tail) + (plain - constant(plain))  # the plain slopes are good enough
+    return xp.where(is_near, near, plain)
 
 
 def _of_roots(ours: Matrices, theirs: Matrices) -> Batch:
