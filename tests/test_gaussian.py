@@ -205,3 +205,13 @@ def test_draws_and_conditional_means_compile_at_most_two_programs_for_a_new_size
         compilations.clear()
         assert gaussian.condition([0], values).mean.shape == (n, D - 1)
     assert len(compilations) == 2
+
+
+def test_a_density_is_of_the_rows_as_they_were_when_it_was_asked_for():
+    """JAX reads well-aligned NumPy arrays in place, and later. Some of these views are aligned."""
+    buffer, cov = np.empty(400_000 + 16, np.float32), np.eye(4, dtype=np.float32)
+    for offset in range(16):
+        buffer[:] = 0
+        found = mvn.logpdf(buffer[offset:][:400_000].reshape(-1, 4), np.zeros(4, np.float32), cov)
+        buffer[::-1] = np.nan
+        np.testing.assert_allclose(found, -2 * np.log(2 * np.pi), rtol=1e-6)

@@ -32,7 +32,10 @@ class Shrinkage:
 
     def __call__(self, log_likelihood: Scalar, covariance: Structure) -> Scalar:
         log_det, _ = covariance.terms(np.zeros(covariance.width, self.target.dtype))
-        penalty = self.n / 2 * (log_det + self.target * covariance.inverse_diagonal().sum())
+        # In the data's own units, the derivatives of 1 / variance could leave float32's range.
+        unit = constant(self.target) ** 0.5
+        trace = self.target / unit**2 * covariance.in_unit(unit).inverse_diagonal().sum()
+        penalty = self.n / 2 * (log_det + trace)
         return (1 - self.strength) * log_likelihood - self.strength * penalty
 
 

@@ -93,8 +93,11 @@ def bounded_jit(function: Function, static_argnums: tuple[int, ...] = ()) -> Fun
 
     @functools.wraps(function)
     def call(*args: PyTree) -> PyTree:
-        shapes = [getattr(leaf, "shape", None) for leaf in jax.tree_util.tree_leaves(args)]
-        return jitted(tuple(shapes))(*args)
+        leaves = jax.tree_util.tree_leaves(args)
+        results = jitted(tuple(getattr(leaf, "shape", None) for leaf in leaves))(*args)
+        # JAX may read a NumPy array in place after it has returned, when the caller has reused it.
+        borrows_memory = any(isinstance(leaf, np.ndarray) for leaf in leaves)
+        return jax.block_until_ready(results) if borrows_memory else results
 
     return call  # type: ignore[return-value]
 

@@ -103,6 +103,10 @@ class Structure:
     def inverse_diagonal(self) -> Float[Array, "*batch d"]:
         return linalg.squared_norms(linalg.invert_lower(self.scale_tril()).mT)
 
+    def in_unit(self, unit: Array) -> "Structure":
+        """S / unit^2, for one number `unit`."""
+        return Cholesky(self.scale_tril() / unit)
+
     def times(self, rows: Rows) -> Rows:
         """S r for each row."""
         return linalg.rows_times(rows, self.dense())

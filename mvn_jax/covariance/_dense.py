@@ -95,6 +95,9 @@ class Precision(Structure):
         distance = (symmetric * rows.scatter()).sum()
         return rows.n * self.width, -rows.n * invert(self.inverse)[1], distance
 
+    def in_unit(self, unit: Array) -> Structure:
+        return Precision(self.inverse * unit**2)
+
     def inverse_diagonal(self) -> Array:
         return linalg.diagonal(self.inverse)
 

@@ -57,6 +57,9 @@ class Diagonal(Marginalizing):
     def diagonal(self) -> Array:
         return self.variances
 
+    def in_unit(self, unit: Array) -> Structure:
+        return Diagonal(self.variances / unit**2)
+
     def inverse_diagonal(self) -> Array:
         return 1 / self.variances
 

@@ -62,6 +62,9 @@ class Kronecker(FromEntries):
     def diagonal(self) -> Array:
         return _outer(*(part.diagonal() for part in self._parts()))
 
+    def in_unit(self, unit: Array) -> Structure:
+        return Kronecker(self.left, self.right / unit**2)
+
     def inverse_diagonal(self) -> Array:
         return _outer(*(part.inverse_diagonal() for part in self._parts()))
 

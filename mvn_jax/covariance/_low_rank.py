@@ -80,6 +80,9 @@ class LowRank(Marginalizing):
     def diagonal(self) -> Array:
         return linalg.squared_norms(self.factor) + self.variances
 
+    def in_unit(self, unit: Array) -> Structure:
+        return LowRank(self.factor / unit, self.variances / unit**2)
+
     def inverse_diagonal(self) -> Array:
         explainer = self.pivoted().explainer(None)
         leverages = explainer.precisions * explainer.common_variances()

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace, plain_rules
 from mvn_jax._runtime.types import Array, pytree
-from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Terms
+from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._dense import FromEntries
 
 
@@ -31,6 +31,9 @@ class Serial(Marginalizing, FromEntries):
 
     def diagonal(self) -> Array:
         return self.spread**2
+
+    def in_unit(self, unit: Array) -> Structure:
+        return type(self)(self.spread / unit, self.rho)
 
     def _standardized(self, residuals: Rows, mask: Mask | None) -> tuple[Array, Array, Array]:
         """The residuals in standard units, the log det of those units, and rho to broadcast."""

@@ -37,7 +37,7 @@ class Job:
             "design": self.design,
         }
 
-    def amplification(self):
+    def amplification(self, mixed_units):
         """Of the complete rows and their covariates. If it is finite, the likelihood is bounded."""
         rows, weights = self.sample.counted()
         if self.objective == "shrinkage":
@@ -50,6 +50,8 @@ class Job:
             return np.inf
         root = oracle.moments(table[complete], weights[complete])[1]
         sizes = np.sqrt(np.nanmean(table**2, axis=0))
+        if not mixed_units:  # the model may stretch any column to the size of the largest
+            sizes[-rows.shape[1] :] = sizes[-rows.shape[1] :].max()
         return oracle.amplification(root, sizes)
 
 
@@ -113,7 +115,7 @@ def status_of(answer):
 
 
 def assert_status_is_true(setting, job, status, dtype):
-    growth = job.amplification()
+    growth = job.amplification(FAMILIES[setting.subject].mixed_units)
     if status != "converged":
         assert growth > WELL_CONDITIONED[dtype], f"{status}, at an amplification of {growth:.1e}"
     if status == "no maximum":

@@ -129,3 +129,10 @@ def test_what_shrinkage_cannot_do_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_a_traced_fit_in_tiny_units_stays_in_the_range_of_float32():
+    rows, model = np.random.default_rng(0).normal(size=(50, 3)), mvn.models.ar1(heterogeneous=True)
+    traced = jax.jit(lambda rows: mvn.fit(rows, model, shrinkage=0.2).sd)
+    assert_close(traced(1e-11 * rows), 1e-11 * mvn.fit(rows, model, shrinkage=0.2).sd, 1e-4)
