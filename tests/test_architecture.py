@@ -1,7 +1,9 @@
-"""Imports point one way."""
+"""Imports point one way, and the package keeps its shape."""
 
 import ast
+import collections
 import graphlib
+import re
 
 import mvn_jax as mvn
 from tests.support import ROOT
@@ -49,3 +51,21 @@ def test_public_names_are_documented():
     assert [
         name for name in mvn.__all__ if name not in manual or not getattr(mvn, name).__doc__
     ] == []
+
+
+def test_only_the_runtime_and_the_boundary_ask_what_is_traced():
+    asking = {
+        module.removeprefix("mvn_jax.")
+        for module in set(PATHS) - within("_runtime")
+        if re.search(r"is_traced|is_staging|Tracer", PATHS[module].read_text())
+    }
+    assert asking <= {
+        "_arrays.digits", "_arrays.numbers", "_data.devices", "_data.prepare", "_solve.outcome",
+        "_solve.problem", "_summary", "_verify",
+    }  # fmt: skip
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in PATHS.values() for node in ast.walk(ast.parse(path.read_text())))
+    names = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
