@@ -75,7 +75,7 @@ class Snapshot:
         return [value if isinstance(value, jax.Array) else np.array(value) for value in constants]
 
     def __call__(self, constants: list[Array], params: PyTree) -> PyTree:
-        def as_traced(values: list[Array], variables: list[core.Var]) -> list[Array]:
+        def as_traced(values: list[Array], variables: list[PyTree]) -> list[Array]:
             pairs = zip(values, (variable.aval.dtype for variable in variables), strict=True)
             return [
                 value if value.dtype == dtype else value.astype(dtype) for value, dtype in pairs
@@ -145,7 +145,7 @@ def _derivative(function: _OfConstants) -> _OfConstants:
     return lambda constants, at: jax.jvp(functools.partial(function, constants), (at,), (at,))
 
 
-def _fingerprint(value: object) -> Hashable:
+def _fingerprint(value: PyTree) -> Hashable:
     """Equal for jaxprs that compute the same, whatever their custom derivatives are."""
     if hasattr(value, "eqns"):  # a jaxpr, with or without its constants
         constants = getattr(value, "consts", ())

@@ -24,9 +24,9 @@ _VANISHED = 1e-8  # of a column's spread, where the model's mean passes through 
 
 def explain(problem: Problem, fit: Fit, options: Options) -> ValueError:
     """Why a fit failed."""
-    has_started = fit._model is not None
-    if fit.status in (Status.NO_MAXIMUM, Status.PRECISION_LIMIT) or not has_started:
-        return obstacle_error(fit.status, problem, fit if has_started else None)
+    status, has_started = Status(int(fit.status)), fit._model is not None
+    if status in (Status.NO_MAXIMUM, Status.PRECISION_LIMIT) or not has_started:
+        return obstacle_error(status, problem, fit if has_started else None)
     return ConvergenceError(_of_climb(problem, fit, options))
 
 
@@ -100,7 +100,7 @@ def _of_built_in(model: BuiltIn, data: Data, columns: Names) -> Iterator[NoMaxim
 
 
 def _of_climb(problem: Problem, fit: Fit, options: Options) -> str:
-    status, norm = fit.status, fit.gradient_norm
+    status, norm = Status(int(fit.status)), fit.gradient_norm
     if status == Status.NON_FINITE and np.isnan(norm):
         return _of_bad_start(problem.data, fit)
     if status == Status.NON_FINITE and norm <= fit.tolerance:

@@ -194,7 +194,10 @@ def _turn(
     taken, halved = _stop(course, last, trial), _halve(course, last, trial)
     this = control.choose(accepted, control.cast_like(taken, last), control.cast_like(halved, last))
 
-    branches = [lambda turn, state: (turn.pending, state), functools.partial(_propose, course)]
+    def keep(turn: _Turn, state: PyTree) -> tuple[Flat, PyTree]:
+        return turn.pending, state
+
+    branches = (keep, functools.partial(_propose, course))
     pending, state = control.switch((accepted & this.going).astype(int), branches, this, state)
     return this._replace(pending=pending), state, _recorded(history, this.progress, course.data)
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from mvn_jax._kernels import linalg, rounding
-from mvn_jax._runtime.types import PyTree
+from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.local import LocalLoss, flatten, unflatten
 
 _ANDERSON_MEMORY = 12
@@ -44,7 +43,7 @@ class _Pairs(NamedTuple):
         none = jnp.zeros((memory, len(zeros)), zeros.dtype)
         return cls(zeros, none, none)
 
-    def after(self, step: Array, given: Array, add: Array, keep: Array) -> "_Pairs":
+    def after(self, step: Array, given: Array, add: Scalar, keep: Scalar) -> "_Pairs":
         """With this step if it is to `add`, scaled so that its change has length one."""
         change = given - self.last
         length = jnp.maximum(linalg.row_norms(change), jnp.finfo(step.dtype).tiny)

@@ -49,7 +49,8 @@ class NamingByColumn(Naming):
         return self.columns if size == self.width else None
 
     def at_boundary(self, boundary: Flags) -> PyTree:
-        flags, start = dict.fromkeys(self.named, np.False_), 0
+        flags: dict[str, PyTree] = dict.fromkeys(self.named, np.False_)
+        start = 0
         for name in self.can_vanish:
             end = start + len(self._boundary_names_of(name))
             flags[name], start = boundary[start:end], end
