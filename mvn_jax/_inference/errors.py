@@ -95,7 +95,7 @@ def _check_arguments(data: object, fit: Fit, information: str) -> None:
             f"information must be 'observed', 'expected' or 'sandwich', not {information!r}"
         )
     if not isinstance(fit, Fit):
-        raise TypeError(f"standard errors need a Fit, not {type(fit).__name__}")
+        raise TypeError(f"after the data, standard errors need a Fit, not {type(fit).__name__}")
     fit.check_unshrunk("standard errors")
     if information == "sandwich" and isinstance(data, Dataset) and data.shape[0] is None:
         raise ValueError(

@@ -167,7 +167,7 @@ def pose_at(
 ) -> Problem:
     """The problem of examining estimates. An eager call takes the highest precision there is."""
     if not isinstance(at, Fit | Gaussian):
-        raise TypeError(f"expected a Fit or a Gaussian, not {type(at).__name__}")
+        raise TypeError(f"after the data, expected a Fit or a Gaussian, not {type(at).__name__}")
     traced = is_staging() or is_traced((given, at))
     if isinstance(at, Gaussian):
         return _pose_at_gaussian(given, at, traced, sample, tap)

@@ -190,7 +190,7 @@ def test_gaps_and_codes(tmp_path):
         ("a,b\n1,2\n".encode("utf-16"), "UTF-8.*encoding='utf-16'"),
         (b"PK\x03\x04rest", "Save it as CSV"),
         (b"\xd0\xcf\x11\xe0rest", "Save it as CSV"),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
         (bz2.compress(CLEAN.encode())[:-12], "cut short"),
         (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-5], "cut short"),
         (pa.compress(CLEAN.encode(), "lz4", asbytes=True)[:-5], "cut short"),
