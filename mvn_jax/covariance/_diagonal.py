@@ -61,13 +61,13 @@ class Diagonal(Marginalizing):
         return Diagonal(self.variances / unit**2)
 
     def inverse_diagonal(self) -> Array:
-        return 1 / self.variances
+        return self.prepared().precisions
 
     def times(self, rows: Rows) -> Rows:
         return rows * self.variances
 
     def solve(self, rows: Rows) -> Rows:
-        return rows / self.variances
+        return rows * self.inverse_diagonal()
 
     def root(self) -> RowMap:
         return Partial(_scale, self.variances**0.5)

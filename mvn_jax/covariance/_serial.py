@@ -11,6 +11,7 @@ from mvn_jax._runtime.modes import namespace, plain_rules
 from mvn_jax._runtime.types import Array, pytree
 from mvn_jax.covariance._base import Indices, Marginalizing, Mask, RowMap, Rows, Structure, Terms
 from mvn_jax.covariance._dense import FromEntries
+from mvn_jax.covariance._diagonal import reciprocal_and_log
 
 
 @pytree
@@ -37,9 +38,14 @@ class Serial(Marginalizing, FromEntries):
 
     def _standardized(self, residuals: Rows, mask: Mask | None) -> tuple[Array, Array, Array]:
         """The residuals in standard units, the log det of those units, and rho to broadcast."""
-        logs = 2 * namespace(self).log(self.spread)
-        log_det = (logs if mask is None else mask * logs).sum(axis=-1)
-        return residuals / self.spread, log_det, self.rho[..., None]
+        scale, logs = reciprocal_and_log(self.spread)
+        log_det = 2 * (logs if mask is None else mask * logs).sum(axis=-1)
+        return residuals * scale, log_det, self.rho[..., None]
+
+    @property
+    def _scale(self) -> Array:
+        """1 / spread, with slopes that do not overflow."""
+        return reciprocal_and_log(self.spread)[0]
 
 
 @pytree
@@ -64,11 +70,11 @@ class Equicorrelated(Serial):
 
     def inverse_diagonal(self) -> Array:
         (along, across), d = self._eigenvalues(), self.width
-        return (1 / along + (d - 1) / across) / d / self.spread**2
+        return (1 / along + (d - 1) / across) / d * self._scale**2
 
     def solve(self, rows: Rows) -> Rows:
         along, across = self._eigenvalues()
-        return _rescale(1 / self.spread, 1 / along, 1 / across, rows / self.spread)
+        return _rescale(self._scale, 1 / along, 1 / across, rows * self._scale)
 
     def times(self, rows: Rows) -> Rows:
         return _rescale(self.spread, *self._eigenvalues(), rows * self.spread)
@@ -117,12 +123,12 @@ class Autoregressive(Serial):
     def inverse_diagonal(self) -> Array:
         rho, index = self.rho[..., None], np.arange(self.width)
         neighbours = (index > 0).astype(np.int8) + (index < self.width - 1)
-        return (1 + (neighbours - 1) * rho**2) / (1 - rho**2) / self.spread**2
+        return (1 + (neighbours - 1) * rho**2) / (1 - rho**2) * self._scale**2
 
     def solve(self, rows: Rows) -> Rows:
-        z, rho = rows / self.spread, self.rho[..., None]
+        z, rho = rows * self._scale, self.rho[..., None]
         beside = _shifted(z, 0) + _shifted(z[..., ::-1], 0)[..., ::-1]
-        return self.inverse_diagonal() * rows - rho / (1 - rho**2) * beside / self.spread
+        return self.inverse_diagonal() * rows - rho / (1 - rho**2) * beside * self._scale
 
     def times(self, rows: Rows) -> Rows:
         z, rho = rows * self.spread, self.rho[..., None]

@@ -77,6 +77,7 @@ def out_of_units(structure):
     return jax.tree.map(np.divide, float64(structure), in_units(ones))
 
 
+@pytest.mark.slow
 def test_a_posterior_that_has_all_but_collapsed_to_its_prior():
     d, random = 256, np.random.default_rng(0)
     variances = float32(1 + 1e-4 * random.standard_normal(d))
@@ -169,7 +170,10 @@ def test_the_number_of_columns_does_not_decide_whether_a_factor_model_converges(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "share"), [(mvn.models.factor(2), 0), (None, 0.15)])
+@pytest.mark.parametrize(
+    ("model", "share"),
+    [(mvn.models.factor(2), 0), (mvn.models.ar1(heterogeneous=True), 0), (None, 0.15)],
+)
 def test_a_traced_fit_in_mixed_units(model, share):
     random, loadings = np.random.default_rng(3), np.kron(np.eye(2), np.ones((3, 1))) * 0.8 + 0.15
     rows = random.standard_normal((240, 2)) @ loadings.T + 0.6 * random.standard_normal((240, D))
@@ -178,3 +182,14 @@ def test_a_traced_fit_in_mixed_units(model, share):
     found = jax.jit(lambda rows, mask: mvn.fit(rows, model, mask=mask))(float32(rows * UNITS), mask)
     assert_close(float64(found.cov) / np.outer(UNITS, UNITS), wanted.cov, 1e-4)
     assert found.n_parameters == wanted.n_parameters
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_slopes_of_solving_do_not_depend_on_the_units(name):
+    @jax.jit
+    def slopes(rows, structure):
+        return jax.jvp(lambda moved: (moved.solve(rows) * rows).sum(), (structure,), (structure,))
+
+    rows, structure = sample(3, D), jax.tree.map(lambda a: a * (abs(a) > 1e-20), make(name))
+    wanted = slopes(*float32((rows, structure)))
+    assert_close(slopes(*float32((rows * UNITS, in_units(structure)))), wanted, 1e-4)
