@@ -87,19 +87,37 @@ def _loop(
     return total, joined
 
 
-def stack_blocks(
-    function: Callable[[PyTree, Array | None], Array], per_row: PyTree, limit: int
+def absorb_blocks(
+    table_of: Callable[[PyTree, Array | None], Array],
+    shorten: Callable[[Array], Array],
+    per_row: PyTree,
+    limit: int,
 ) -> Array:
-    """`function(block, skip)` for the blocks of `over_blocks`, one result below the other."""
+    """`shorten` of the rows of `table_of(block, skip)` for all blocks, in constant memory.
+
+    `shorten` turns rows into a few that stand for them. Blocks are absorbed in groups, and then
+    the groups, so that no long chain piles up rounding errors.
+    """
     count, size = _split(row_count(per_row), limit)
     if count == 1:
-        return function(per_row, None)
+        return shorten(table_of(per_row, None))
+    per_group = math.isqrt(count - 1) + 1
 
-    def on_block(index: Array) -> Array:
+    def table(index: Array | int) -> Array:
         _, skip, block = _block(per_row, size, index)
-        return function(block, skip)
+        return table_of(block, skip)
 
-    return lax.collapse(lax.map(on_block, jnp.arange(count)), 0, 2)
+    def absorbed(length: Array | int, part: Callable[[Array], Array]) -> Array:
+        nothing = jnp.zeros_like(jax.eval_shape(lambda: shorten(table(0))))
+        return control.fori_loop(
+            length, lambda turn, so_far: shorten(jnp.concatenate([so_far, part(turn)])), nothing
+        )
+
+    def group(index: Array) -> Array:
+        first = index * per_group
+        return absorbed(jnp.minimum(per_group, count - first), lambda turn: table(first + turn))
+
+    return absorbed(-(-count // per_group), group)
 
 
 def _block(per_row: PyTree, size: int, index: Array | int) -> tuple[Array, Array | None, PyTree]:

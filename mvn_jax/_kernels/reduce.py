@@ -16,13 +16,13 @@ from jax.typing import DTypeLike
 
 from mvn_jax._kernels import passes, roots, rounding
 from mvn_jax._kernels.blocks import (
+    absorb_blocks,
     by_platform,
     exceeds,
     map_shards,
     members_in_turn,
     on_every_device,
     over_members,
-    stack_blocks,
     sum_shards,
 )
 from mvn_jax._kernels.forms import count_of
@@ -50,7 +50,8 @@ _PILOT_SHARE = 64  # one row in so many, up to `_PILOT_ROWS`, tells how to white
 _PILOT_ROWS = 2048
 _PILOT_COLUMNS = 128  # to factor more, LAPACK wakes its threads, which then slow the pass
 _FACTORED_VALUES = 2**16  # in a block that a CPU factors within its cache
-_FACTORED_SHARE = 16  # the factors of all blocks, or an accelerator's block, are a 16th of the rows
+_FACTORED_ROWS = 16  # for each column, so that the d^3 of a block is small beside its rows
+_FACTORED_SHARE = 16  # an accelerator factors one row in so many at once
 _FEW_VALUES = 2**12  # in a member of a batch: up to here, `vmap` needs no rule of its own
 _CACHED_VALUES = 2**16  # beyond this, a CPU takes the members in turn
 _SHARED_COLUMNS = 32  # beyond this, the products of all pairs leave the cache
@@ -245,19 +246,13 @@ def _by_factoring(residuals: Residuals, n: Array) -> tuple[Vector, Matrix]:
             rows = Residuals(block[0], centre, None, block[1])
             table = jnp.pad(rows.formed(), ((0, 0), (1, 0)), constant_values=1)
             weights = rows.kept_weights(skip)
-            if weights is not None:
-                table *= jnp.sqrt(weights)[:, None]
-            # QR needs the block by columns. Unless told to copy it, XLA would copy all the rows.
-            return _upper(rows_last(table).T)
+            return table if weights is None else jnp.sqrt(weights)[:, None] * table
 
         def run(on_cpu: bool) -> Array:
-            length, limit = shard[0].shape[0], max(_FACTORED_VALUES // d, _FACTORED_SHARE * d)
+            length, limit = shard[0].shape[0], max(_FACTORED_VALUES // d, _FACTORED_ROWS * d)
             if not on_cpu and exceeds(length, limit):
                 limit = max(limit, length // _FACTORED_SHARE)
-            upper = stack_blocks(on_block, shard, limit)
-            while len(upper) > d + 1:  # a tree, in which rounding errors do not pile up
-                upper = stack_blocks(_upper, upper, limit)
-            return upper
+            return absorb_blocks(on_block, _upper, shard, limit)
 
         return by_platform(run, shard[0])
 
@@ -269,15 +264,14 @@ def _by_factoring(residuals: Residuals, n: Array) -> tuple[Vector, Matrix]:
     return residuals.mean + upper[0, 1:] / norm, root
 
 
-def _upper(table: Array, skip: Array | None = None) -> Array:
-    """The R of a QR factorization of all rows but the first `skip`."""
+def _upper(table: Array) -> Array:
+    """The R of a QR factorization."""
     length, width = table.shape
-    if skip is not None:
-        table = jnp.where(jnp.arange(length)[:, None] < skip, 0, table)
     # R is square if its shape must not depend on the rows, or on how devices share them.
     if jax.export.is_symbolic_dim(length) or (length < width and control.is_sharded(table)):
         table = jnp.pad(table, ((0, width), (0, 0)))
-    return upper_of_rows(table)
+    # QR needs the table by columns. Unless told to copy it here, XLA would copy all the rows.
+    return upper_of_rows(rows_last(table).T)
 
 
 @functools.partial(_mean_and_root.defjvp, symbolic_zeros=True)
