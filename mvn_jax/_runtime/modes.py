@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 from numpy.typing import ArrayLike, DTypeLike
 
 from mvn_jax._runtime.types import Array, PyTree, Scalar
@@ -16,6 +17,9 @@ from mvn_jax._runtime.values import read_only
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
 def plain_rules(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -54,6 +58,8 @@ def is_traced(tree: PyTree) -> bool:
 
 def is_staging() -> bool:
     """Whether operations on constants are traced too, as they are inside `jit`."""
+    if get_opaque_trace_state() == _EAGER:  # many times quicker to ask than to try an operation
+        return False
     return isinstance(lax.stop_gradient(0.0), jax.core.Tracer)
 
 

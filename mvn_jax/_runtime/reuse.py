@@ -148,8 +148,8 @@ def _derivative(function: _OfConstants) -> _OfConstants:
 def _fingerprint(value: PyTree) -> Hashable:
     """Equal for jaxprs that compute the same, whatever their custom derivatives are."""
     if hasattr(value, "eqns"):  # a jaxpr, with or without its constants
-        constants = getattr(value, "consts", ())
-        return _equations(getattr(value, "jaxpr", value)), *map(_digest, constants)
+        jaxpr = value.jaxpr if hasattr(value, "jaxpr") else value
+        return _equations(jaxpr), *map(_digest, getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(map(_fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
