@@ -23,28 +23,32 @@ DOZEN = {
     "Prodigy": optax.contrib.prodigy,
     "Sophia": functools.partial(optax.contrib.sophia, weight_decay=0.0),
 }
-FIRST_FOUR = dict(list(DOZEN.items())[:4])
+FIRST_THREE, FIRST_FOUR = (dict(list(DOZEN.items())[:count]) for count in (3, 4))
+CONDITIONS = [1, 1e4, 1e8, 1e10, 1e12]
 BOTH = ["local", "log-cholesky"]
 
 _race = functools.partial(mvn.benchmark, seeds=5)
 PARTS = {
     "complete": lambda: _race(DOZEN, ["complete"], BOTH, conditions=[100], max_steps=2000),
     "minibatch": lambda: _race(DOZEN, ["minibatch"], BOTH, max_steps=2000),
-    "models": lambda: _race(DOZEN, ["gaps", "factor", "regression"], ["local"], max_steps=500),
-    "conditioning": lambda: _race(FIRST_FOUR, ["complete"], BOTH, max_steps=2000),
+    "models": lambda: _race(FIRST_FOUR, ["gaps", "factor", "regression"], ["local"], max_steps=500),
+    "conditioning": lambda: _race(
+        FIRST_THREE, ["complete"], BOTH, conditions=CONDITIONS, max_steps=1000
+    ),
 }
 
 
 def draw(results: dict[str, mvn.Benchmark], folder: Path) -> None:
-    of_dozen = [results[part].records for part in ("complete", "models", "minibatch")]
-    everything = mvn.Benchmark([record for records in of_dozen for record in records])
+    parts = [results[part].records for part in ("complete", "models", "minibatch")]
+    of_four = [record for part in parts for record in part if record["optimizer"] in FIRST_FOUR]
+    alike = mvn.Benchmark(of_four).select(coordinates="local", dtype="float64", start="near")
     figures = {
         "complete": results["complete"].plot("complete"),
         "conditioning": results["conditioning"].plot("conditioning"),
         "float32": results["conditioning"].plot("float32"),
         "gaps": results["models"].plot("gaps"),
         "minibatch": results["minibatch"].plot("minibatch", against="steps"),
-        "profile": everything.select(coordinates="local", dtype="float64").plot("profile"),
+        "profile": alike.plot("profile"),
     }
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png")

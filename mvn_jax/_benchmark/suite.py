@@ -27,6 +27,7 @@ _QUICK_GRID = Grid(widths=(6,), conditions=(1e2, 1e8), seeds=1)
 _USUAL_GRID = Grid(widths=(16,), conditions=(1, 1e2, 1e4, 1e6, 1e8, 1e10, 1e12), seeds=3)
 _QUICK_RULES = Rules(max_steps=1000, batch_size=32, rates=RATES, past_the_best=2.5, gap=None)
 _USUAL_RULES = _QUICK_RULES._replace(max_steps=5000, past_the_best=5)
+_QUICK_COORDINATES = ("local", "log-cholesky")
 _MOST_STEPS = 10**7  # the history has an entry for each
 
 
@@ -57,8 +58,8 @@ def benchmark(
         coordinates: Of "local", "log-cholesky", "softplus-cholesky" and "precision-cholesky"; by
             default all.
         data: Your own, as `fit` takes them. The problem is then "complete" or "gaps" by default.
-        quick: A small grid, on which the fixed coordinates by default meet only complete rows in
-            float64, from the near start.
+        quick: A small grid. By default its only fixed coordinates are "log-cholesky", and they meet
+            only complete rows in float64, from the near start.
         model: For your own data, as `fit` takes it.
         widths, conditions: The numbers of columns of the seeded data, and the condition numbers of
             the complete problem.
@@ -75,13 +76,15 @@ def benchmark(
     optimizers = _checked(_usual_optimizers() if optimizers is None else optimizers)
     grid = _grid(_QUICK_GRID if quick else _USUAL_GRID, widths, conditions, seeds)
     rules = _rules(_QUICK_RULES if quick else _USUAL_RULES, max_steps, batch_size, rates, gap)
+    spares_fixed = quick and coordinates is None
+    choices = _QUICK_COORDINATES if spares_fixed else COORDINATES
     contestants = [
         Contestant(label, optimizer, name)
-        for name in _chosen("coordinates", coordinates, COORDINATES)
+        for name in _chosen("coordinates", coordinates, choices)
         for label, optimizer in optimizers.items()
     ]
     heats = [_arenas(cases, rules) for cases in _cases(problems, data, model, grid)]
-    return Benchmark(_race(contestants, heats, spares_fixed=quick and coordinates is None))
+    return Benchmark(_race(contestants, heats, spares_fixed))
 
 
 def _race(
