@@ -99,12 +99,16 @@ class Pivoted:
         Both are for the factors as they were before they were turned.
         """
         xp, explainer = namespace(self), self.explainer(None)
-        gain = explainer.gain()
-        # The error of the scores is (I - gain^T F) z - gain^T e: a root that cancels nothing.
-        unexplained = xp.eye(gain.shape[-1], dtype=gain.dtype) - self.factor.mT @ gain
-        from_noise = gain * self.variances[..., None] ** 0.5
-        root = linalg.triangular_root(xp.concatenate([unexplained, from_noise], axis=-2))
-        return gain @ self.axes.mT, self.axes @ root
+        count, k = explainer.loadings.shape[-2:]
+        # A root of the joint covariance of the pivots and u. Once it is triangular, its last block
+        # is that of u given the pivots, and no difference of covariances has been taken.
+        noise = linalg.diagonal_matrix(_pick(self.variances, self.pivots) ** 0.5)
+        of_pivots = xp.concatenate([explainer.loadings, noise], axis=-1)
+        of_u = xp.eye(k, k + count, dtype=noise.dtype)
+        of_u = xp.broadcast_to(of_u, (*noise.shape[:-2], *of_u.shape))
+        joint = linalg.triangular_root(xp.concatenate([of_pivots, of_u], axis=-2).mT)
+        root = explainer.whitener.mT @ joint[..., count:, count:]
+        return explainer.gain() @ self.axes.mT, self.axes @ root
 
 
 class Explanation(NamedTuple):

@@ -193,3 +193,14 @@ def test_the_slopes_of_solving_do_not_depend_on_the_units(name):
     rows, structure = sample(3, D), jax.tree.map(lambda a: a * (abs(a) > 1e-20), make(name))
     wanted = slopes(*float32((rows, structure)))
     assert_close(slopes(*float32((rows * UNITS, in_units(structure)))), wanted, 1e-4)
+
+
+def test_conditioning_on_columns_with_almost_no_noise_keeps_the_spread_that_is_left():
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        factor, variances = float32((random.normal(size=(8, 3)), random.uniform(1e-8, 2e-7, 8)))
+        dense = mvn.LowRank(*float64((factor, variances))).dense()
+        wanted = np.sqrt(np.diag(np.linalg.inv(np.linalg.inv(dense)[4:, 4:])))
+        gaussian = mvn.Gaussian(jnp.zeros(8), mvn.LowRank(jnp.array(factor), jnp.array(variances)))
+        found = gaussian.condition([0, 1, 2, 3], jnp.zeros(4)).sd
+        np.testing.assert_allclose(found, wanted, rtol=5e-3)
