@@ -110,7 +110,8 @@ class Summary(Value):
         other = other.with_columns(self.columns, len(self.mean))
         decay = decay if is_traced(decay) else float(decay)
         if namespace(self, other, decay) is np:
-            moments, lost, epsilon = _merged_on_host(self, other, decay)
+            moments, epsilon = _merged_on_host(self, other, decay)
+            lost = Reduction(0.0, np.zeros(moments.mean.shape), np.zeros(moments.root.shape), 0.0)
         else:
             moments, lost, epsilon = merging.merged(
                 self._running(), other._running(), decay, 1 - decay
@@ -158,9 +159,7 @@ class Summary(Value):
         return Summary(n, self.mean, self.root, rows, 0.0, self.epsilon, lost=self.lost)
 
 
-def _merged_on_host(
-    first: Summary, second: Summary, decay: float
-) -> tuple[Reduction, None, Vector]:
+def _merged_on_host(first: Summary, second: Summary, decay: float) -> tuple[Reduction, Vector]:
     """In float64, where what rounding loses does not add up to anything."""
     first, second = cast((first, second), np.float64)
     kept = first.n if decay == 1 else decay * first.n  # a count stays an integer
@@ -176,7 +175,7 @@ def _merged_on_host(
     root = linalg.triangular_root(np.concatenate(stacked))
     rows = second.rows + (first.rows if decay else 0)
     coarser = np.maximum(first.epsilon * (mine > 0), second.epsilon * (theirs > 0))
-    return Reduction(n, mean, root, rows), None, np.maximum(coarser, epsilon_of(root.dtype))
+    return Reduction(n, mean, root, rows), np.maximum(coarser, epsilon_of(root.dtype))
 
 
 def _semidefinite_root(cov: np.ndarray, eps: float) -> np.ndarray:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import DTypeLike
+from jax.typing import DTypeLike
 
 from mvn_jax._kernels import rounding
 from mvn_jax._kernels.linalg import (
@@ -149,7 +149,7 @@ def _scatter(
     total, scatter = np.zeros(d), np.zeros((d, d))
     for roots, residual in _residuals(values, weights, centre, share):
         if frame is not None:
-            residual = (frame.T @ residual.T).T
+            residual = np.matmul(frame.T, residual.T).T
         total += roots @ residual
         scatter += times_transpose(residual.T)
     return total, scatter

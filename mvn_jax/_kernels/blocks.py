@@ -108,7 +108,7 @@ def absorb_blocks(
         return table_of(block, skip)
 
     def absorbed(length: Array | int, part: Callable[[Array], Array]) -> Array:
-        nothing = jnp.zeros_like(jax.eval_shape(lambda: shorten(table(0))))
+        nothing: Array = jnp.zeros_like(jax.eval_shape(lambda: shorten(table(0))))
         return control.fori_loop(
             length, lambda turn, so_far: shorten(jnp.concatenate([so_far, part(turn)])), nothing
         )

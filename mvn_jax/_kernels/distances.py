@@ -13,7 +13,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from mvn_jax._kernels import passes, rounding
 from mvn_jax._kernels.blocks import exceeds, over_shards
@@ -147,14 +146,10 @@ def _raw_if_safe(
 def whitened_change(
     total: Array, scatter: Array, whitener: Array, mean_dot: Array | None, scale_dot: Array | None
 ) -> Array:
-    """total . u + <scatter, E>. With a mean per row, `total` has one row for each."""
+    """total . u + <scatter, E>."""
     change = jnp.zeros((), whitener.dtype)
-    if not is_zero(mean_dot):
+    if mean_dot is not None:
         change += (total @ whitener.T * mean_dot).sum()
-    if not is_zero(scale_dot):
+    if scale_dot is not None:
         change += (whitener @ scatter * scale_dot).sum()
     return change
-
-
-def is_zero(tangent: object) -> bool:
-    return tangent is None or isinstance(tangent, SymbolicZero)

@@ -90,6 +90,7 @@ class Listed:
         return log_det, namespace(pull).where(of_gaps, with_gaps - distance, distance)
 
     def summed(self, block: Block) -> Sums:
+        assert block.mask is not None
         return block.sum(lists.count(block.mask)), 0, _summed(self, block)
 
     def conditional(self, residuals: Table, mask: Mask) -> tuple[Table, Table]:
@@ -153,6 +154,7 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
 
     With v the filled row, or else S_oo^-1 r, the distance is v^T K v, or else v^T S v.
     """
+    assert block.mask is not None
     sides, d, _ = form.matrices.shape
     weights = block.weights if block.weights is not None else jnp.ones_like(block.table[:, 0])
 
@@ -173,8 +175,9 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
     twice_off_diagonal = 2 - jnp.eye(d, dtype=v.dtype)  # the lower triangle stands for both
     in_matrices = signs * scatters + lower * twice_off_diagonal
     in_shift = form.matrices[0] @ (v @ by_side[0]) + sum(v @ part for part in by_side[1:])
+    fixed: Any = None  # stands for a gradient of zero
     in_block = dataclasses.replace(
-        block, table=None, shift=-2 * in_shift / form.spread, weights=None, mask=None
+        block, table=fixed, shift=-2 * in_shift / form.spread, weights=None, mask=None
     )
     if moving[1].table or moving[1].weights:
         pull = jnp.where(of_gaps, form.matrices[0] @ v, v).T  # S_oo^-1 r
@@ -183,6 +186,5 @@ def _summed(moving: PyTree, form: Listed, block: Block) -> tuple[Array, PyTree]:
             table=2 * weights[:, None] * pull / form.spread,
             weights=log_dets + (pull * block.residuals() / form.spread).sum(axis=1),
         )
-    fixed: Any = None
     in_form = Listed(in_matrices, fixed, fixed, fixed, by_side[0].sum(), form.widths)
     return weights @ log_dets + (form.matrices * scatters).sum(), (in_form, in_block)

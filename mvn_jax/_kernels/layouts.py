@@ -153,7 +153,7 @@ def _kept(size: int, skip: Array | None, fold: int, d: int) -> Array:
     row = jnp.arange(-(-size // fold), dtype=jnp.int32)[:, None]
     place = np.arange(fold * d, dtype=np.int32) // d if fold > 1 else 0  # within a folded row
 
-    def folded_rows_before(edge: Array | int) -> Array:
+    def folded_rows_before(edge: Array | int) -> Array | int:
         return (edge + (fold - 1) - place) // fold
 
     return row < folded_rows_before(size) if skip is None else row >= folded_rows_before(skip)

@@ -55,7 +55,7 @@ def exp_on_diagonal(raw: Float[jax.Array, "*batch d d"]) -> Float[jax.Array, "*b
 @plain_rules
 def _exp_on_diagonal_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Elementwise, so that it fuses: in reverse, the slice of a diagonal is a slow padding."""
     (raw,), (change,) = primals, tangents
     slope = jnp.where(jnp.eye(raw.shape[-1], dtype=bool), jnp.exp(diagonal(raw))[..., None], 1)

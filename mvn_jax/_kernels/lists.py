@@ -73,7 +73,7 @@ def choose(mask: Bool[Array, "n d"], sides: int, width: int) -> Choice:
         return jnp.where(column >= starts, words & (words - 1), words), lists
 
     chosen = jnp.where(of_gaps, words ^ _as_bits(np.ones((1, d), bool)), words)
-    start = chosen, jnp.broadcast_to(padding, (width, n))
+    start: tuple[Array, Array] = chosen, jnp.broadcast_to(padding, (width, n))
     return Choice(of_gaps, longest, control.fori_loop(longest, add, start)[1])
 
 

@@ -218,7 +218,7 @@ class _Frame(NamedTuple):
 def _judged(moments: Moments, n: Array, centre: Vector, basis: Matrix | None = None) -> _Pass:
     offset, second = (moment / jnp.where(n == 0, 1, n) for moment in moments)
     scale = jnp.sqrt(diagonal(second))  # it sets the rounding error of the covariance
-    root = _root(second - jnp.outer(offset, offset), scale, shift=0)
+    root = _root(second - offset[:, None] * offset, scale, shift=0)
     growth = rounding.amplification(root + jnp.diag(scale == 0), scale)
     if basis is not None:
         offset, root = basis @ offset, basis @ root

@@ -96,7 +96,9 @@ def pooling_step(root: Matrix, other: Matrix, gap: Vector, share: Scalar) -> Mat
     """
     d, kept = len(root), jnp.sqrt(1 - share)
     on_diagonal = jnp.eye(d, dtype=bool)
-    before = kept * jnp.where(on_diagonal, abs(root), root).T  # -0 would turn a reflection round
+    before = (
+        kept * jnp.where(on_diagonal, jnp.abs(root), root).T
+    )  # -0 would turn a reflection round
     added = jnp.sqrt(share) * jnp.concatenate([other.T, kept * gap[None]])
     packed = triangular.householder(jnp.concatenate([before, added]))
     after, reflections = triangular.upper_factor(packed), packed[d:]
@@ -116,4 +118,4 @@ def _pooling_step_jvp(primals: PyTree, tangents: PyTree) -> tuple[Matrix, Matrix
 def _pooled_cov(root: Matrix, other: Matrix, gap: Vector, share: Scalar) -> Matrix:
     """Of two sets of rows whose means are `gap` apart. The other has this share of the weight."""
     within = (1 - share) * times_transpose(root) + share * times_transpose(other)
-    return within + share * (1 - share) * jnp.outer(gap, gap)
+    return within + share * (1 - share) * gap[:, None] * gap

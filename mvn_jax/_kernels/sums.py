@@ -64,7 +64,7 @@ class Residuals(NamedTuple):
         return self._lacking(shared), self._lacking(per_row)
 
     def _lacking(self, names: list[str]) -> "Residuals":
-        return self._make(None if name in names else getattr(self, name) for name in self._fields)
+        return Residuals(*(None if name in names else getattr(self, name) for name in self._fields))  # type: ignore[arg-type]
 
     def each_part(self, function: Callable[[Array], Array]) -> "Residuals":
         """Apply `function` to the arrays that have columns."""

@@ -93,7 +93,7 @@ def _small_upper(rows: Array) -> Array:
         return rows - axis * along, along
 
     index = jnp.arange(rows.shape[1])
-    largest = abs(rows).max(axis=0)  # in these units, no square underflows
+    largest = jnp.abs(rows).max(axis=0)  # in these units, no square underflows
     return lax.scan(remove, rows / jnp.where(largest > 0, largest, 1), index)[1] * largest
 
 

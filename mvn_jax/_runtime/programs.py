@@ -37,7 +37,9 @@ def program(function: Function, to_numpy: bool = True) -> Function:
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
         eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
-        shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
+        shapes: Shapes = tuple(
+            (getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves
+        )
         refuse_forked_child()
         jitted = _jitted(function, structure, shapes, tuple(static.items()), eager)
         return run_with_serial_blas(jitted, leaves) if eager and to_numpy else jitted(*leaves)
@@ -168,7 +170,7 @@ def _jitted(
     shapes: Shapes,
     static: Static,
     eager: bool,
-) -> Callable[..., Any]:
+) -> jax.stages.Wrapped:
     """One `jit` for each signature, so that dropping it frees its one program."""
 
     def flat(*leaves: Array) -> PyTree:
