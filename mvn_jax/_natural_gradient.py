@@ -81,8 +81,8 @@ def _step_of_pair(pair: PyTree, gradient: PyTree, rate: Scalar) -> PyTree:
     in_first, in_second = jax.tree.leaves(gradient)
     step = jnp.vectorize(_step, signature="(d),(d,d),(d),(d,d),()->(d),(d,d)")
     if jnp.ndim(first) < jnp.ndim(second):
-        return structure.unflatten(step(first, second, in_first, in_second, rate))
-    return structure.unflatten(reversed(step(second, first, in_second, in_first, rate)))
+        return jax.tree.unflatten(structure, step(first, second, in_first, in_second, rate))
+    return jax.tree.unflatten(structure, reversed(step(second, first, in_second, in_first, rate)))
 
 
 def _step(

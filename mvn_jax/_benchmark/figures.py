@@ -107,7 +107,7 @@ def _finished(figure: "Figure", keys: list[tuple[str, Pen]]) -> "Figure":
 
     for axes in figure.axes:
         axes.grid(alpha=0.3)
-    lines = [Line2D([], [], color=pen.color, linestyle=pen.linestyle) for _, pen in keys]
+    lines = [Line2D([], [], **pen._asdict()) for _, pen in keys]
     labels = [plain(label) for label, _ in keys]
     if any(mark.get_label() == _CROSS for axes in figure.axes for mark in axes.collections):
         lines.append(Line2D([], [], color="grey", linestyle="", marker="x"))

@@ -163,12 +163,12 @@ def _checked(optimizers: Optimizers) -> Optimizers:
 def _grid(
     usual: Grid, widths: Sequence[int] | None, conditions: Sequence[float] | None, seeds: int | None
 ) -> Grid:
-    widths = usual.widths if widths is None else _several("widths", widths)
+    columns = usual.widths if widths is None else _several("widths", widths)
     conditions = usual.conditions if conditions is None else _several("conditions", conditions)
     if min(conditions) < 1:
         raise ValueError(f"conditions must be at least 1, not {min(conditions)}")
     seeds = usual.seeds if seeds is None else _count("seeds", seeds)
-    return Grid([_count("each of widths", d) for d in widths], conditions, seeds)
+    return Grid([_count("each of widths", d) for d in columns], conditions, seeds)
 
 
 def _rules(
