@@ -277,8 +277,8 @@ def main() -> None:
 
     best_mean, best_cov = closed_form(jnp.array(rows))
     print(f"{'':12}{'optax':>14}{'closed form':>14}")
-    for j in range(len(run.mean)):
-        print(f"{f'mean[{j}]':12}{run.mean[j]:14.9f}{best_mean[j]:14.9f}")
+    for i in range(len(run.mean)):
+        print(f"{f'mean[{i}]':12}{run.mean[i]:14.9f}{best_mean[i]:14.9f}")
     for j, k in zip(*np.tril_indices(len(run.mean)), strict=True):
         print(f"{f'cov[{j}, {k}]':12}{run.cov[j, k]:14.9f}{best_cov[j, k]:14.9f}")
     print(f"The largest difference is {distance_to_closed_form(rows, run.mean, run.cov):.1e}.\n")

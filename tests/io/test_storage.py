@@ -8,7 +8,7 @@ import mvn_jax as mvn
 from benchmarks.data import sample
 from tests.support import assert_close
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "summary-v1.npz"
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "summary-v1.npz"
 VERSION_2 = VERSION_1.with_name("summary-v2.npz")
 
 
