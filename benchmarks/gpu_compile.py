@@ -26,7 +26,7 @@ Function = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Any]  # rows, 
 GIGABYTE = 10**9
 FEW_ROWS = 1001
 SECONDS = 600  # for one case
-QUICK = ["fit:9", "gradient:8", "summarize:33", "logpdf:17", "gradient-gaps:30:1000000"]
+QUICK = ["fit:9", "gradient:8", "summarize:129", "logpdf:17", "gradient-gaps:30:1000000"]
 
 
 class Call(NamedTuple):

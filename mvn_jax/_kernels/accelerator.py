@@ -92,7 +92,7 @@ def _arranged(table: Array, lanes: int, fold: int, width: int) -> Array:
 
 def _tile_moments(tiles: list[Array], weights: Array | None, whitener: Array | None) -> Array:
     """sum w z z^T, with sum w r as one more row."""
-    count, width = len(tiles), tiles[0].shape[2]
+    count = len(tiles)
 
     def weighted(tiles: list[Array]) -> list[Array]:
         return tiles if weights is None else [weights * tile for tile in tiles]
@@ -100,12 +100,7 @@ def _tile_moments(tiles: list[Array], weights: Array | None, whitener: Array | N
     totals = lax.optimization_barrier([tile.sum(axis=1) for tile in weighted(tiles)])
     # The barriers make XLA store the tiles, and keep it from merging the lanes into one long sum.
     if whitener is not None:
-        stored, parts = (
-            lax.optimization_barrier(tiles),
-            whitener.reshape(count, width, count, width),
-        )
-        terms = [[stored[i] @ parts[i, :, j] for i in range(j + 1)] for j in range(count)]
-        tiles = [functools.reduce(jnp.add, column) for column in terms]
+        tiles = _whitened(tiles, whitener)
     if weights is None:
         left = right = lax.optimization_barrier(tiles)
     else:
@@ -120,6 +115,16 @@ def _tile_moments(tiles: list[Array], weights: Array | None, whitener: Array | N
 
     products = [[product(i, j) for j in range(count)] for i in range(count)]
     return jnp.block([*products, [total[:, None] for total in totals]]).sum(axis=0)
+
+
+def _whitened(tiles: list[Array], whitener: Array) -> list[Array]:
+    """The barriers keep the reshapes out of the products, where jax 0.10 may fail to tile them."""
+    count, (lanes, length, width) = len(tiles), tiles[0].shape
+    flat = lax.optimization_barrier([tile.reshape(-1, width) for tile in tiles])
+    parts = whitener.reshape(count, width, count, width)
+    terms = [[flat[i] @ parts[i, :, j] for i in range(j + 1)] for j in range(count)]
+    whitened = lax.optimization_barrier([functools.reduce(jnp.add, column) for column in terms])
+    return [tile.reshape(lanes, length, width) for tile in whitened]
 
 
 def _by_reduction(residuals: Residuals, whitener: Array | None) -> Moments:
