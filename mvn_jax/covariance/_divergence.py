@@ -126,12 +126,22 @@ def _by_trace(ours: LowRank, theirs: Structure) -> Batch:
 def _of_low_ranks(ours: LowRank, theirs: LowRank) -> Batch:
     """tr(T^-1 (S - T)) less the change in log det, both from the change in the parameters."""
     xp = namespace(ours, theirs)
+    ours, theirs = jax.tree.map(_rounded, (ours, theirs))
     trace = ((ours.variances - theirs.variances) * theirs.inverse_diagonal()).sum(axis=-1)
     trace = trace + theirs.trace_between(ours.factor - theirs.factor, ours.factor + theirs.factor)
     plain = trace - (ours.log_det() - theirs.log_det())
     is_near, change = _small_log_det_change(*constant((ours, theirs)))
     value = constant(xp.where(is_near, trace - change, plain))
     return _not_negative(value + (plain - constant(plain)))  # the plain slopes are good enough
+
+
+def _rounded(array: Array) -> Array:
+    """The same numbers, behind a choice that the compiler cannot fuse a product through.
+
+    It might else leave the caller's last product unrounded in one of two terms that cancel.
+    """
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, xp.nan)
 
 
 def _small_log_det_change(ours: LowRank, theirs: LowRank) -> tuple[Array, Batch]:

@@ -204,3 +204,14 @@ def test_conditioning_on_columns_with_almost_no_noise_keeps_the_spread_that_is_l
         gaussian = mvn.Gaussian(jnp.zeros(8), mvn.LowRank(jnp.array(factor), jnp.array(variances)))
         found = gaussian.condition([0, 1, 2, 3], jnp.zeros(4)).sd
         np.testing.assert_allclose(found, wanted, rtol=5e-3)
+
+
+def test_a_small_divergence_survives_a_product_that_is_fused_into_it():
+    def divergence(stretch, factor, variances):
+        before, after = (mvn.LowRank(s * factor, s * variances) for s in (1, stretch))
+        return mvn.Gaussian(0 * variances, before).kl(mvn.Gaussian(0 * variances, after))
+
+    random, fused = np.random.default_rng(0), jax.jit(divergence)
+    for _ in range(10):
+        arrays = float32((1 + 2**-12, random.normal(size=(3, 2)), random.uniform(0.5, 1, 3)))
+        assert fused(*arrays) == pytest.approx(divergence(*float64(arrays)), rel=3e-3)
