@@ -11,8 +11,8 @@ import pytest
 import mvn_jax as mvn
 from benchmarks.data import sample, scale_tril
 from mvn_jax import reference
+from mvn_jax._data import devices
 from mvn_jax._kernels import accelerator, blocks, passes
-from mvn_jax._runtime import placement
 from tests.support import assert_close
 
 
@@ -114,7 +114,7 @@ def test_the_accelerator_algorithm_has_second_derivatives_and_batches(d):
 
 
 def test_an_eager_closed_form_does_its_small_algebra_on_the_host(monkeypatch, compilations):
-    monkeypatch.setattr(placement, "is_in_host_memory", lambda array: False)
+    monkeypatch.setattr(devices, "is_in_host_memory", lambda array: False)
     rows = sample(307, 5).astype(np.float32)
     estimate = mvn.closed_form(jax.device_put(rows))
     assert compilations == ["jit(summarize_rows)"]
