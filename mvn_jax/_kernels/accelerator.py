@@ -26,9 +26,8 @@ _REDUCED_COLUMNS = 8  # up to here, all sums of a pass fit in the registers of o
 _PRODUCT_COLUMNS = 32  # narrower rows are put side by side, to fill the tiles of a product
 _ALIGNMENT = 8  # columns: the fast products need rows that start at a multiple of 32 bytes
 _TILED_COLUMNS = 512  # smaller tiles would be limited by memory traffic, not by arithmetic
-_LANE_ROWS = 2048  # a float32 product of more would lose digits
-_REDUCED_ROWS = 256  # the same for a plain sum, whose roundings add up where values repeat
-_LANE_ROWS_PER_COLUMN = 32  # with fewer, the partial products would not be small beside the rows
+_LANE_ROWS = 256  # a float32 sum of more loses digits, as the roundings of repeated values add up
+_LANE_ROWS_PER_COLUMN = 8  # with fewer, the partial products would not be small beside the rows
 _MOST_LANES = 2**14
 
 
@@ -135,7 +134,7 @@ def _by_reduction(residuals: Residuals, whitener: Array | None) -> Moments:
         common, whitener = shared
         length, sums = len(block.rows), []
         # The last rows are a lane of their own, which spares all others a check of their place.
-        in_whole_lanes = length - length % _REDUCED_ROWS
+        in_whole_lanes = length - length % _LANE_ROWS
         for start, stop in [(0, in_whole_lanes), (in_whole_lanes, length)]:
             if start < stop:
                 rows = joined(_between(block, start, stop), common)
@@ -160,7 +159,7 @@ def _between(per_row: Residuals, start: int, stop: int) -> Residuals:
 def _lane_sums(rows: Residuals, whitener: Array | None) -> Array:
     """sum w z, and then the lower triangle of sum w z z^T."""
     n, d = rows.rows.shape
-    shape = (-1, min(n, _REDUCED_ROWS))
+    shape = (-1, min(n, _LANE_ROWS))
     z = [rows.columns(slice(j, j + 1)).formed().reshape(shape) for j in range(d)]
     if whitener is not None:
         terms = [[z[i] * whitener[i, j] for i in range(j + 1)] for j in range(d)]

@@ -20,7 +20,10 @@ def assert_moments(setting, found_mean, found_cov, mean, root):
     relative, sd = allowance(setting.precision, np.sqrt(setting.d)), oracle.spread(root)
     moved = relative * (sd + np.abs(mean))
     limit = np.outer(moved, sd + moved)
-    limit += limit.T + np.finfo(setting.precision).tiny
+    # A matrix product adds up runs of 256 terms. Where values repeat, every rounding of a run can
+    # go the same way.
+    limits = np.finfo(setting.precision)
+    limit += limit.T + min(setting.n, 256) * limits.eps / 2 * np.outer(sd, sd) + limits.tiny
     assert_within("the mean", found_mean, mean, moved)
     assert_within("the covariance", found_cov, root @ root.T, limit)
 
