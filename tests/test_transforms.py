@@ -10,7 +10,7 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, factor_rows, sample, with_gaps
-from tests.support import MURRAY, assert_close, python
+from tests.support import MURRAY, assert_close
 
 ROWS = autoregressive(60, 4, 0.6) + 1
 GAPS = with_gaps(ROWS, 0.15)
@@ -150,10 +150,6 @@ def test_every_call_works_in_the_strict_modes(convert):
         ]
         assert "AR(1)" in str(fit)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
-
-
-def test_fits_of_sharded_rows_and_inside_shard_map():
-    assert python("-m", "tests.sharded_fits") == "checked\n"
 
 
 @pytest.mark.parametrize("information", ["observed", "sandwich"])

@@ -11,7 +11,7 @@ from mvn_jax._kernels.blocks import sum_shards
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.threads import serial_unless_large
-from mvn_jax._runtime.types import Array, Matrix, Scalar
+from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector
 
 _MOST_PASSES = 6  # each gains a factor of about eps^-1/2
 
@@ -22,10 +22,14 @@ class _Refined(NamedTuple):
     passes: Scalar
 
 
-def root_of_moments(columns: Float[Array, "*m k"], shares: Float[Array, "*m 1"]) -> Matrix:
+def root_of_moments(
+    columns: Float[Array, "*m k"], shares: Float[Array, "*m 1"], noise: Vector | float = 0.0
+) -> Matrix:
     """The lower-triangular R with R R^T = the sum of share x x^T over the rows x of `columns`.
 
-    That sum loses half the digits, so it is taken again of the whitened rows. They may be singular.
+    That sum loses half the digits, so it is taken again of the whitened rows. The squares of
+    `noise` are added to its diagonal. Without them, a singular sum has a root that is right only
+    up to its first dependent column.
     """
     xp, size, dtype = namespace(columns, shares), columns.shape[-1], columns.dtype
     over_rows = operator.call if xp is np else sum_shards
@@ -37,6 +41,8 @@ def root_of_moments(columns: Float[Array, "*m k"], shares: Float[Array, "*m 1"])
 
     def refine(last: _Refined) -> _Refined:
         moments = over_rows(_whitened_moments, (columns, shares), last.root)
+        whitened_noise = linalg.whiten(last.root, noise * identity)
+        moments += whitened_noise.T @ whitened_noise
         squares = linalg.diagonal(moments)
         spread = xp.sqrt(xp.where(squares > 0, squares, 1))
         factor = linalg.cholesky(moments / xp.outer(spread, spread) + ridge)
@@ -44,7 +50,7 @@ def root_of_moments(columns: Float[Array, "*m k"], shares: Float[Array, "*m 1"])
         return _Refined(last.root @ (spread[:, None] * factor), is_accurate, last.passes + 1)
 
     root = control.repeat(is_unfinished, refine, _Refined(identity, np.False_, np.int32(0))).root
-    is_used = (columns != 0).any(axis=tuple(range(columns.ndim - 1)))
+    is_used = (columns != 0).any(axis=tuple(range(columns.ndim - 1))) | (noise != 0)
     return xp.where(is_used[:, None], root, 0)
 
 

@@ -160,10 +160,9 @@ def _residual_spreads(
     shares = xp.abs(weights)[:, None]
     shares = shares / xp.where(shares.sum() > 0, shares.sum(), 1)
     joint = xp.where(shares > 0, xp.concatenate([covariates, values], axis=1), 0)
-    root = root_of_moments(joint, shares)
 
     ordinary = 1 / rounding.epsilon(values.dtype)
-    noise = xp.pad(xp.where(chosen, 1, ordinary), (count, 0), constant_values=1).astype(root.dtype)
-    root = linalg.triangular_root(xp.concatenate([root.T, xp.diag(noise)]))
+    noise = xp.pad(xp.where(chosen, 1, ordinary), (count, 0), constant_values=1).astype(joint.dtype)
+    root = root_of_moments(joint, shares, noise)
     spent = (linalg.diagonal(root)[:count] > 10 * _ROUNDING_ONLY).sum()
     return linalg.thin_svd(root[count:, count:])[1], spent

@@ -4,6 +4,7 @@ There are three ways. `_Listing` is the quickest to run and `_Padded` the quicke
 both square the condition number of the Cholesky factor. `_ByFactor` is slow, and does not.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -137,6 +138,14 @@ class _Padded(Marginalizing):
         log_det, distance = batches.of_matrices(padded, residuals * (1 / self.spread))
         of_units = 2 * (mask * xp.log(self.spread)).sum(axis=-1)
         return log_det + of_units + self.invalid, distance
+
+    def summed(self, block: Block) -> Sums:
+        """Each row has a gradient before it has a weight, and 0 x infinity would spoil the sum."""
+        if block.weights is not None:
+            may_overflow = ~jnp.isfinite(constant(block.table / self.spread) ** 4)
+            is_void = (block.weights[:, None] == 0) & may_overflow
+            block = dataclasses.replace(block, table=jnp.where(is_void, 0, block.table))
+        return super().summed(block)
 
 
 class _Reordered(NamedTuple):

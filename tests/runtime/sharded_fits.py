@@ -1,4 +1,4 @@
-"""Run by test_transforms.py, in a process of its own: the device count is fixed at start-up."""
+"""Run by test_sharding.py, in a process of its own: the device count is fixed at start-up."""
 
 import jax
 import numpy as np
