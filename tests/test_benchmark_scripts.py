@@ -13,6 +13,8 @@ from tests.support import python
 SCRIPTS = ["core", "kernels --only diagonal M-step", "sweep", "missing", "models", "scale"]
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_smoke_run(name):
     """A row gets its ratio only if a peer's result agrees with ours."""
@@ -22,6 +24,7 @@ def test_smoke_run(name):
     assert not [line for line in lines if "failed" in line.lower()]
 
 
+@pytest.mark.slow
 def test_convergence_keeps_its_failures(tmp_path):
     optimizers = ["--optimizer", "natural", "--optimizer", "sgd"]
     convergence(["--smoke", *optimizers, "--output", str(tmp_path)])

@@ -60,6 +60,7 @@ def derivatives(function, *arguments):
     return jax.jit(both)(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "n", "d"),
     [("cov", 2, 3), ("precision", 41, 5), ("scale_tril", 90_001, 3), ("cov", 20_011, 53)],
@@ -98,6 +99,7 @@ def test_logpdf_has_the_derivatives_of_jax_scipy():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "d"),
     [(1, 1), (300_007, 1), (40_001, 2), (33_001, 8), (20_011, 17), (2_203, 130), (1_801, 610)],

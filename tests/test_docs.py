@@ -19,6 +19,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, request):
     request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))  # a page turns it on
@@ -35,6 +36,7 @@ def test_page(page, tmp_path, monkeypatch, request):
         assert (page.parent / target).exists()
 
 
+@pytest.mark.slow
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(mvn_jax.__path__, "mvn_jax.")]
     results = [

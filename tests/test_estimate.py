@@ -44,6 +44,7 @@ def test_only_the_rounding_of_the_data_limits_accuracy(condition, convert):
         assert local_distance(estimate(convert(rows)), *exact) < max(1e-9, 10 * floor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["normal", "two-valued", "sorted"])
 def test_ten_million_float32_rows_far_from_zero(kind):
     noise = np.random.default_rng(0).standard_normal((10_000_000, 2), np.float32)

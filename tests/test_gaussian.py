@@ -54,6 +54,7 @@ def test_every_method_against_the_dense_matrix(name):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_batches_in_jax_agree_with_single_ones_on_the_host(name):
     def outputs(gaussian, rows):

@@ -59,6 +59,7 @@ def test_other_parameters_are_refused(params):
         optimizer.update(gradient, optimizer.init(gradient), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "rate"),
     [

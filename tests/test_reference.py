@@ -59,6 +59,7 @@ def test_bad_rows_are_named(rows, message):
         reference.fit(rows)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMPLETE)
 def test_it_converges_on_real_data(name):

@@ -36,8 +36,15 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "unstructured" else pytest.mark.thorough)
+        for name in MODELS
+    ],
+)
 def test_the_derivative_of_a_fit_in_rows_weights_and_covariates(name):
     def estimates(rows, weights, dose):
         fit = mvn.fit(rows, MODELS[name](dose), weights=weights, mask=MASK, starts=1)
@@ -67,6 +74,8 @@ def test_fit_has_the_derivatives_of_the_closed_form_in_both_modes():
         assert_close(found, wanted, 1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.usefixtures("x64")
 def test_the_derivative_is_nan_where_flat_or_unfinished_and_a_boundary_stays():
     def level(scale, max_steps):
@@ -84,6 +93,7 @@ def test_the_derivative_is_nan_where_flat_or_unfinished_and_a_boundary_stays():
     np.testing.assert_allclose(jax.jacfwd(unique_variances)(0.8), [0, -1.6, -1.6], atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("n", [60, 2000])  # the second has patterns that many rows share
 def test_a_bootstrap_with_gaps_is_one_vmap(n):
@@ -99,6 +109,8 @@ def test_a_bootstrap_with_gaps_is_one_vmap(n):
     assert_close(jax.vmap(replicate)(weights), wanted, 1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_under_vmap_starts_find_the_maxima_and_failures_are_codes():
     def outcome(rows):
         mask = ~jnp.isnan(rows)
@@ -113,6 +125,8 @@ def test_under_vmap_starts_find_the_maxima_and_failures_are_codes():
     assert np.isfinite(errors[0]).all() and np.isnan(errors[1]).all() and np.isnan(cov[1]).all()
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_float32_with_gaps_is_near_float64():
     rows = with_gaps(1000 + factor_rows(3000, np.ones((6, 1)), 0), 0.2).astype(np.float32)
     for model in (None, mvn.models.factor(1)):
@@ -128,6 +142,7 @@ def test_a_traced_learning_rate():
     assert slow > 2 * quick
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
 def test_every_call_works_in_the_strict_modes(convert):
     rows, gaps, design = convert(ROWS), convert(GAPS), convert(DOSE)
@@ -152,6 +167,8 @@ def test_every_call_works_in_the_strict_modes(convert):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("information", ["observed", "sandwich"])
 def test_standard_errors_have_derivatives(information, x64):
     rows, direction = autoregressive(40, 2, 0.5), np.random.default_rng(3).uniform(size=40)

@@ -242,6 +242,7 @@ def test_benchmark_has_a_flag_for_every_argument(run, monkeypatch):
     assert "--data" in run("benchmark", "--model", "ar1")[2]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_only_costs_time(run, tmp_path):
     def output(cache):
         environment = os.environ | {"XDG_CACHE_HOME": str(cache)}

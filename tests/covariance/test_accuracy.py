@@ -169,6 +169,7 @@ def test_the_number_of_columns_does_not_decide_whether_a_factor_model_converges(
         assert np.mean(fit.params["unique_variances"]) == pytest.approx(size**2, rel=0.1, abs=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "share"),

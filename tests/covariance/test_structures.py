@@ -84,6 +84,7 @@ def symmetric(structure):
     return (structure.dense() + structure.dense().mT) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("share", [0, 0.4])
 def test_values_and_derivatives(name, share):

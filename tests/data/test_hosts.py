@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import mvn_jax as mvn
 from tests.data.host_process import GAPS, REGRESSION, ROWS
 from tests.support import assert_close, python
 
 
+@pytest.mark.slow
 def test_three_processes_with_unequal_shares_get_the_same_fit():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

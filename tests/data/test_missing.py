@@ -79,6 +79,8 @@ def test_a_column_seen_in_too_few_rows_is_never_called_converged():
         mvn.fit(rows)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_few_complete_rows_are_enough():
     assert mvn.verify(with_gaps(autoregressive(600, 40, 0.5), 0.1)).verdict == "local maximum"
 

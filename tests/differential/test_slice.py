@@ -25,6 +25,7 @@ def assert_right(seed):
     assert outcomes["right"] >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 def test_an_eager_route(call):
     assert_right(first_seed(call, is_eager=True))

@@ -44,6 +44,8 @@ def test_expected_information_with_gaps_and_weights():
         mvn.standard_errors(rows, fit)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("model", "share"), [(mvn.models.ar1(), 0), (None, 0.1)])
 def test_95_percent_intervals_cover(model, share):
     truth = (np.zeros(3), 0.6 ** np.abs(np.subtract.outer(range(3), range(3))))

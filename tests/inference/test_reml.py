@@ -44,6 +44,7 @@ def assert_is_the_literal_maximum(rows, name, kind):
     assert all(check.passed for check in report.checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_covariance_with_gaps_and_weights(name):
     assert_is_the_literal_maximum(GAPPY, name, "cells")
@@ -98,6 +99,7 @@ def test_verify_finds_a_wrong_term(monkeypatch):
     assert mvn.verify(GAPPY, fit, weights=COUNTS).verdict == "not verified"
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_under_jit_and_grad_in_blocks(x64, monkeypatch):
     monkeypatch.setattr(restriction, "_VALUES_IN_A_BLOCK", 128)

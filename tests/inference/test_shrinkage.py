@@ -39,6 +39,7 @@ def test_a_structure_on_wide_rows_has_the_strength_and_the_variances_of_oas():
     assert_close(fit.params["variances"], np.diag(wanted.covariance_), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_objective_is_stationary_with_gaps_and_weights(name):
     model, covariance = family(name)

@@ -55,6 +55,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize(("platform", "d"), [("cuda", 4), ("cuda", 20), ("tpu", 40)])
 def test_lowers_with_every_product_at_full_precision(name, platform, d):
@@ -74,6 +75,8 @@ def accelerator_layout(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.usefixtures("x64", "accelerator_layout")
 @pytest.mark.parametrize(
     ("n", "d", "condition"),

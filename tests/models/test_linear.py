@@ -166,6 +166,7 @@ def test_bad_designs_are_named(data, design, message):
         mvn.fit(data, linear(design))
 
 
+@pytest.mark.slow
 def test_a_covariance_for_each_group():
     group = np.arange(120) % 2
     rows = with_gaps(RESIDUALS[:, :2] * (1 + group[:, None]), [0, 0.2])
@@ -187,6 +188,7 @@ def test_a_covariance_for_each_group():
         assert_close(mvn.standard_errors(rows, fit, information).params["means"][1], wanted, 1e-7)
 
 
+@pytest.mark.slow
 def test_the_published_fits_of_a_trial():
     wanted = json.loads(shared_path("inference.json").read_text())["fev_long"]
     long = pd.read_csv(shared_path("fev_long.csv"))

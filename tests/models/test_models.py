@@ -99,6 +99,7 @@ STRUCTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_orthodont_with_a_line_per_sex(name):
     male = (pd.read_csv(shared_path("orthodont_wide.csv")).Sex == "Male").to_numpy()[:, None]
@@ -253,6 +254,7 @@ def test_a_step_out_of_the_positive_definite_is_shortened():
         mvn.fit(ROWS, model, init=[-1.0])
 
 
+@pytest.mark.slow
 def test_models_under_vmap_and_without_compiling_again(compilations):
     wanted = mvn.fit(ROWS, mvn.models.ar1())
     compilations.clear()

@@ -117,6 +117,8 @@ def test_a_schedule_is_read_again_at_each_fit():
         )
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_default_starts_find_a_maximum_that_one_start_misses():
     model, gains = mvn.models.factor(2), []
     for seed in range(12):
@@ -127,6 +129,8 @@ def test_default_starts_find_a_maximum_that_one_start_misses():
     assert not mvn.fit(rows, model, init=single).maxima
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_best_known_maxima_of_published_matrices():
     found = []
     for entry in json.loads(shared_path("factor_maxima.json").read_text()).values():
@@ -155,6 +159,8 @@ def test_a_similar_number_of_rows_compiles_nothing(share, compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["factor", "diagonal", "ar1", "compound_symmetry"])
 def test_wide_models_form_no_square_matrix(name):
     """At this width one would take 80 GB."""
