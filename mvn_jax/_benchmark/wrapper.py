@@ -135,6 +135,7 @@ def _count(calls: list[int], is_counted: Scalar, step: Scalar, value: Scalar) ->
     """A callback sees each turn of a line search and, by its `value`, each point under `vmap`."""
 
     def call_back() -> None:
-        jax.debug.callback(lambda step, _: calls.append(int(step)), step, value)
+        # Not the value itself: the callback's thread has x64 off, where it could overflow.
+        jax.debug.callback(lambda step, _: calls.append(int(step)), step, value > 0)
 
     jax.lax.cond(is_counted, call_back, lambda: None)
