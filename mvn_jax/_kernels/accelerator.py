@@ -143,8 +143,9 @@ def _by_reduction(residuals: Residuals, whitener: Array | None) -> Moments:
                 )
         return functools.reduce(jnp.add, sums), None
 
-    # XLA stores whitened rows, so those need blocks.
-    limit = n if whitener is None else _block_rows(residuals, d, copies=1)
+    # XLA stores rows that are whitened or weighted, so those need blocks.
+    copies = (whitener is not None) + (residuals.weights is not None)
+    limit = _block_rows(residuals, d, copies) if copies else n
     sums, _ = over_blocks(on_block, per_row, (common, whitener), limit)
     lower, upper = np.tril_indices(d)
     place = np.zeros((d, d), np.int32)
