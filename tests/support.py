@@ -47,6 +47,16 @@ def dataset(name):
     return text[entry["columns"]].astype(float)  # correctly rounded, whatever the parser
 
 
+def lung_trial():
+    """mmrm's example: a row for each patient, a design for each cell, and each patient's arm."""
+    long = pd.read_csv(shared_path("fev_long.csv"))
+    treated, visits = long.ARMCD == "TRT", [f"VIS{j}" == long.AVISIT for j in (2, 3, 4)]
+    others = [long.RACE.str.startswith("B"), long.RACE == "White", long.SEX == "Female", treated]
+    design = np.stack([*others, *visits, *(treated & visit for visit in visits)], axis=1)
+    rows = long.FEV1.to_numpy().reshape(200, 4)
+    return rows, design.reshape(200, 4, -1), treated.to_numpy(int)[::4]
+
+
 def local_distance(estimate, mean, scale_tril):
     """The largest error of `estimate`, in units of the Gaussian (mean, scale_tril)."""
     mean, factor = np.asarray(mean, float), np.asarray(scale_tril, float)

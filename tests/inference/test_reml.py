@@ -2,14 +2,13 @@ import json
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, with_gaps
 from mvn_jax._data import restriction
 from tests.inference.oracles import NAMES, family, largest_slope, restricted
-from tests.support import assert_close, shared_path
+from tests.support import assert_close, lung_trial, shared_path
 
 RANDOM = np.random.default_rng(2)
 ROWS = autoregressive(30, 4, 0.6) + 5
@@ -118,12 +117,8 @@ def test_under_jit_and_grad_in_blocks(x64, monkeypatch):
 @pytest.mark.slow
 def test_the_trial_of_mmrm():
     wanted = json.loads(shared_path("inference.json").read_text())["fev_long_reml"]
-    long = pd.read_csv(shared_path("fev_long.csv"))
-    treated, visits = long.ARMCD == "TRT", [f"VIS{j}" == long.AVISIT for j in (2, 3, 4)]
-    others = [long.RACE.str.startswith("B"), long.RACE == "White", long.SEX == "Female", treated]
-    design = np.stack([*others, *visits, *(treated & visit for visit in visits)], axis=1)
-    mean = mvn.Linear(design.reshape(200, 4, -1), intercept=True)
-    rows = long.FEV1.to_numpy().reshape(200, 4)
+    rows, design, _ = lung_trial()
+    mean = mvn.Linear(design, intercept=True)
     for name in ("ar1", "compound_symmetry", "unstructured"):
         fit = mvn.fit(rows, getattr(mvn.models, name)(mean=mean), reml=True)
         assert 0 <= fit.log_likelihood - wanted["log_likelihood"][name] + 1e-8 < 1e-4

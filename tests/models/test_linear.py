@@ -10,7 +10,7 @@ import scipy.optimize
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, trial, with_gaps
-from tests.support import assert_close, observed_logpdf, shared_path
+from tests.support import assert_close, lung_trial, observed_logpdf, shared_path
 
 DESIGN = np.random.default_rng(0).standard_normal((120, 2))
 ROWS = autoregressive(120, 4, 0.6, seed=1) + DESIGN @ np.arange(8).reshape(2, 4) + 5
@@ -191,13 +191,8 @@ def test_a_covariance_for_each_group():
 @pytest.mark.slow
 def test_the_published_fits_of_a_trial():
     wanted = json.loads(shared_path("inference.json").read_text())["fev_long"]
-    long = pd.read_csv(shared_path("fev_long.csv"))
-    treated, visits = long.ARMCD == "TRT", [f"VIS{j}" == long.AVISIT for j in (2, 3, 4)]
-    others = [long.RACE.str.startswith("B"), long.RACE == "White", long.SEX == "Female", treated]
-    design = np.stack([*others, *visits, *(treated & visit for visit in visits)], axis=1).reshape(
-        200, 4, -1
-    )
-    rows, mean = long.FEV1.to_numpy().reshape(200, 4), mvn.Linear(design, intercept=True)
+    rows, design, arm = lung_trial()
+    mean = mvn.Linear(design, intercept=True)
     for name, value in wanted["log_likelihood"].items():
         family, _, heterogeneous = name.partition("_hetero")
         if name != "unstructured_per_arm":
@@ -207,7 +202,7 @@ def test_the_published_fits_of_a_trial():
             assert 0 <= mvn.fit(rows, model).log_likelihood - value + 1e-8 < 1e-4
 
     def per_arm(params):
-        roots, arm = mvn.to_scale_tril(params["raw"]), treated.to_numpy(int)[::4]
+        roots = mvn.to_scale_tril(params["raw"])
         return params["b"][0] + (1.0 * design) @ params["b"][1:], (roots @ roots.mT)[arm]
 
     fit = mvn.fit(rows, mvn.Model(per_arm, {"b": np.zeros(11), "raw": np.zeros((2, 4, 4))}))
