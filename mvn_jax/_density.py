@@ -90,7 +90,7 @@ def _of_summary(summary: Summary, mean: Array, matrix: Matrices, kind: str) -> j
     summary.check_single()
     places = Numbers(np.arange(len(summary.mean))[None], None, summary.columns)
     arguments = matched(places, mean, matrix, kind, None)
-    centre, root = summary.mean, summary.root
+    centre, root = summary.mean, summary.whole_root()
     if summary.columns is not None:
         order = arguments.rows[0]  # where the matching has put each column
         centre, root = centre[order], root[order]

@@ -63,11 +63,13 @@ def closed_form(data: Any, shrinkage: Scalar | str = 0.0, *, weights: Any = None
 
 def _shrunk(summary: Summary, strength: Scalar | str) -> Summary:
     """The summary of rows whose plain maximum is the shrunk one."""
-    root, d, plain = summary.root, len(summary.root), summary.unnamed()
+    d, plain = len(summary.root), summary.unnamed()
     if isinstance(strength, str):
-        strength = oas_strength(root.T, np.ones(d, root.dtype), plain.n)
+        deviations = summary.whole_root().T
+        strength = oas_strength(deviations, np.ones(len(deviations), deviations.dtype), plain.n)
     rows = plain.rows + d * ((strength > 0) & (plain.rows > 0))  # the made-up ones lift the rank
-    return dataclasses.replace(summary, root=shrunk_root(root, strength), rows=rows)
+    root = shrunk_root(summary.root, strength, summary.remainder)
+    return dataclasses.replace(summary, root=root, rows=rows)
 
 
 def _estimate(summary: Summary) -> tuple[Array, Array, Scalar]:

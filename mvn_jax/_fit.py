@@ -90,6 +90,7 @@ def fit(
             found = _maximize(
                 problem.model,
                 problem.data,
+                problem.live_data,
                 problem.point,
                 options.limits(problem.dtype),
                 options.arrays(),
@@ -104,6 +105,7 @@ def fit(
 @python_or_program
 def _maximize(
     live_model: Bound,
+    data: Data,
     live_data: Data,
     init: Init | None,
     limits: Limits,
@@ -117,7 +119,7 @@ def _maximize(
     Python runs this unless an argument is traced, which is why it takes the `option_arrays`.
     """
     # The search is never differentiated; only its result is, at the end.
-    model, data, init, limits = constant((live_model, live_data, init, limits))
+    model, data, init, limits = constant((live_model, data, init, limits))
     xp, landscape = namespace(model.marginals), model.landscape(data)
 
     # Some data plainly have no maximum. In a batch they take no step, and so hold up no other.

@@ -42,17 +42,29 @@ class Summary(Value):
     columns: Names = static(default=None)
     # What rounding has kept out of the first four fields. It is zero until `merge` runs in JAX.
     lost: Reduction = dataclasses.field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
+    # Zero. It has that part of the derivative of `cov` which a singular root cannot have.
+    remainder: Matrix = dataclasses.field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        dtype = self.root.dtype
+        if self.remainder is None:  # in no memory, and known even under `jit`
+            object.__setattr__(self, "remainder", np.broadcast_to(dtype.type(0), self.root.shape))
         if self.lost is None:
-            xp, dtype = jnp if is_traced(self.root) else np, self.root.dtype
+            xp = jnp if is_traced(self.root) else np
             zeros = xp.zeros(self.mean.shape, dtype), xp.zeros(self.root.shape, dtype)
             object.__setattr__(self, "lost", Reduction(0.0, *zeros, 0.0))
         super().__post_init__()
 
     @property
     def cov(self) -> Matrix:
-        return linalg.formed(self.root)
+        formed = linalg.formed(self.root)
+        return formed + self.remainder if is_traced(self.remainder) else formed
+
+    def whole_root(self) -> roots.Root:
+        """`root`, with the further columns that give its square all the derivative of `cov`."""
+        if not is_traced(self.remainder):
+            return self.root
+        return jnp.concatenate([self.root, roots.faint_columns(self.root, self.remainder)], axis=1)
 
     @classmethod
     def empty(cls, d: int, dtype: DTypeLike | None = None) -> Self:
@@ -112,17 +124,18 @@ class Summary(Value):
         if namespace(self, other, decay) is np:
             moments, epsilon = _merged_on_host(self, other, decay)
             lost = Reduction(0.0, np.zeros(moments.mean.shape), np.zeros(moments.root.shape), 0.0)
+            remainder = None
         else:
-            moments, lost, epsilon = merging.merged(
+            moments, lost, remainder, epsilon = merging.merged(
                 self._running(), other._running(), decay, 1 - decay
             )
-        empty_rows = self.empty_rows + other.empty_rows
-        return Summary(*moments, empty_rows, epsilon, self.columns or other.columns, lost=lost)
+        empty_rows, columns = self.empty_rows + other.empty_rows, self.columns or other.columns
+        return Summary(*moments, empty_rows, epsilon, columns, lost=lost, remainder=remainder)
 
     def _running(self) -> merging.Running:
         plain = self.unnamed()
         moments = Reduction(plain.n, self.mean, self.root, plain.rows)
-        return merging.Running(moments, self.lost, self.epsilon)
+        return merging.Running(moments, self.lost, self.remainder, self.epsilon)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file, atomically."""
@@ -145,18 +158,20 @@ class Summary(Value):
     def select(self, indices: Sequence[int]) -> "Summary":
         """The summary of these columns, in this order."""
         chosen = np.asarray(indices)
-        root = self.root[chosen]
-        is_host = isinstance(root, np.ndarray)
-        root = linalg.triangular_root(root.T) if is_host else roots.triangulated(root)
+        if isinstance(self.root, np.ndarray):
+            root, remainder = linalg.triangular_root(self.root[chosen].T), None
+        else:
+            root, remainder = roots.triangulated(
+                self.root[chosen], self.remainder[chosen][:, chosen]
+            )
         names = self.columns and tuple(self.columns[index] for index in indices)
-        return Summary(
-            self.n, self.mean[chosen], root, self.rows, self.empty_rows, self.epsilon[chosen], names
-        )
+        moments = self.n, self.mean[chosen], root, self.rows
+        return Summary(*moments, self.empty_rows, self.epsilon[chosen], names, remainder=remainder)
 
     def unnamed(self) -> "Summary":
         """Without the names and integer counts that would make `jit` compile again or overflow."""
         n, rows = (x if isinstance(x, jax.Array) else float(x) for x in (self.n, self.rows))
-        return Summary(n, self.mean, self.root, rows, 0.0, self.epsilon, lost=self.lost)
+        return dataclasses.replace(self, n=n, rows=rows, empty_rows=0.0, columns=None)
 
 
 def _merged_on_host(first: Summary, second: Summary, decay: float) -> tuple[Reduction, Vector]:

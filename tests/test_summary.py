@@ -101,3 +101,77 @@ def test_any_summary_starts_a_scan(convert):
 
     summary = lax.scan(add, mvn.summarize(convert(ROWS[:10])), ROWS[10:].reshape(5, 10, 4))[0]
     assert_close(summary.cov, np.cov(ROWS.T, bias=True), 1e-5)
+
+
+def shrunk_by_oas(cov, n):
+    d, target = len(cov), jnp.trace(cov) / len(cov)
+    squares = (cov**2).mean()
+    strength = (squares + target**2) / ((n + 1) * (squares - target**2 / d))
+    return (1 - strength) * cov + strength * target * jnp.eye(d)
+
+
+def plain_cov(rows, weights):
+    return jnp.cov(rows.T, aweights=weights, ddof=0)
+
+
+def merged_halves(rows, weights):
+    first, second = (mvn.summarize(rows[part::2], weights=weights[part::2]) for part in (0, 1))
+    return mvn.Summary.empty(rows.shape[1]).merge(first).merge(second)
+
+
+def residual_variances(rows, weights):
+    cov = plain_cov(rows, weights)
+    return jnp.diag(cov)[1:] - cov[0, 1:] ** 2 / cov[0, 0]
+
+
+def fitted_variances(rows, weights):
+    model = mvn.models.diagonal(mean=mvn.Linear(rows[:, :1], intercept=True))
+    return mvn.fit(rows[:, 1:], model, weights=weights).sd ** 2
+
+
+ALONG_NEW_DIRECTIONS = {
+    "summarize": (lambda x, w: mvn.summarize(x, weights=w).cov, plain_cov),
+    "merge": (lambda x, w: merged_halves(x, w).cov, plain_cov),
+    "select": (
+        lambda x, w: mvn.summarize(x, weights=w).select([3, 2, 1, 0]).cov[::-1, ::-1],
+        plain_cov,
+    ),
+    "likelihood": (
+        lambda x, w: mvn.log_likelihood(merged_halves(x, w), x[0], np.cov(ROWS.T)),
+        lambda x, w: w @ jax.scipy.stats.multivariate_normal.logpdf(x, x[0], np.cov(ROWS.T)),
+    ),
+    "shrinkage": (
+        lambda x, w: mvn.closed_form(x, "oas", weights=w).cov,
+        lambda x, w: shrunk_by_oas(plain_cov(x, w), w.sum()),
+    ),
+    "shrunk fit": (
+        lambda x, w: mvn.fit(x, shrinkage="oas", weights=w).cov,
+        lambda x, w: shrunk_by_oas(plain_cov(x, w), w.sum()),
+    ),
+    "regression": (fitted_variances, residual_variances),
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", ALONG_NEW_DIRECTIONS)
+def test_a_row_of_weight_zero_may_add_a_direction(name):
+    ours, plain = ALONG_NEW_DIRECTIONS[name]
+    rows, weights = ROWS[:6], np.array([10.0, 20, 30, 0, 0, 0])
+    found = jax.jit(jax.jacrev(lambda weights: ours(rows, weights)))(weights)
+    assert_close(found, jax.jacfwd(lambda weights: plain(rows, weights))(weights), 1e-8)
+
+
+def test_a_row_of_weight_zero_may_vary_in_a_constant_column():
+    rows, weights = jnp.asarray(ROWS[:9]).at[:7, 1].set(0), jnp.arange(9) < 7
+
+    def ours(weights):
+        return mvn.log_likelihood(mvn.summarize(rows, weights=weights), rows[0], 2.0)
+
+    assert_close(jax.grad(ours)(weights * 1.0), mvn.logpdf(rows, rows[0], 2.0), 1e-5)
+
+
+def test_a_batch_of_weight_zero_has_no_gradient_in_its_rows():
+    def total(rows):
+        return mvn.summarize(ROWS).merge(mvn.summarize(rows, weights=jnp.zeros(5))).cov.sum()
+
+    np.testing.assert_array_equal(jax.grad(total)(jnp.asarray(ROWS[:5])), 0)

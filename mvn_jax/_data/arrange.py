@@ -14,6 +14,7 @@ from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.likelihood import Data, Moments, Rows
 from mvn_jax._data.marginals import cross
 from mvn_jax._kernels import gaps
+from mvn_jax._kernels.roots import Root
 from mvn_jax._kernels.sums import Residuals, count_by_row
 from mvn_jax._kernels.weights import nan_if_invalid, without_void_rows
 from mvn_jax._runtime.modes import cast, constant, namespace
@@ -29,12 +30,12 @@ class Centred(NamedTuple):
     anchor: Vector  # exact in the dtype of the data
 
 
-def from_summary(summary: Summary, leading: int, dtype: DTypeLike) -> Centred:
-    """The rows of `Moments`: the mean, and then the columns of the root."""
+def from_summary(summary: Summary, root: Root, leading: int, dtype: DTypeLike) -> Centred:
+    """The rows of `Moments`: the mean, and then the columns of this root of the covariance."""
     xp = namespace(summary.mean, summary.root)
     anchor = constant(summary.mean[leading:]).astype(dtype)
     offset = summary.mean - xp.pad(anchor, (leading, 0))  # covariates are not centred
-    joint = xp.concatenate([offset[None], summary.root.T])
+    joint = xp.concatenate([offset[None], root.T])
     n = namespace(summary.n).asarray(summary.n * 1.0, dtype)
     moments = Moments(
         n=n[()],
@@ -46,12 +47,12 @@ def from_summary(summary: Summary, leading: int, dtype: DTypeLike) -> Centred:
 
 
 def from_shifted_summary(
-    summary: Summary, origin: Vector, leading: int, dtype: DTypeLike
+    summary: Summary, root: Root, origin: Vector, leading: int, dtype: DTypeLike
 ) -> Centred:
     """From the summary of the rows less `origin`, whose mean has more digits than theirs."""
     is_covariate = np.arange(len(origin)) < leading  # these are not centred
     summary = dataclasses.replace(summary, mean=summary.mean + is_covariate * origin)
-    data, anchor = from_summary(summary, leading, dtype)
+    data, anchor = from_summary(summary, root, leading, dtype)
     total = anchor + origin[leading:]
     # The anchor is exact in its dtype, so what this sum has dropped stays with the rows.
     dropped = anchor - (jax.lax.optimization_barrier(total) - origin[leading:])

@@ -12,6 +12,7 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.marginals import describe
 from mvn_jax._data.needs import Needs
+from mvn_jax._kernels.roots import Root
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.types import Array, Names, Vector
 from mvn_jax._summary import Summary
@@ -21,13 +22,17 @@ def of_summary(
     summary: Summary, needs: Needs, dtype: DTypeLike, origin: Vector | None = None
 ) -> Dataset:
     """Of complete rows. With an `origin`, the summary is that of the rows less this point."""
-    leading = needs.leading
-    if origin is None:
-        centred = arrange.from_summary(summary, leading, dtype)
-    else:
-        centred = arrange.from_shifted_summary(summary, origin, leading, dtype)
-    counts = Counts(summary.rows, summary.empty_rows, 0)
-    return _dataset(centred, needs, counts, summary.epsilon, summary.columns)
+
+    def centred(root: Root) -> Centred:
+        if origin is None:
+            return arrange.from_summary(summary, root, needs.leading, dtype)
+        return arrange.from_shifted_summary(summary, root, origin, needs.leading, dtype)
+
+    counts, whole_root = Counts(summary.rows, summary.empty_rows, 0), summary.whole_root()
+    dataset = _dataset(centred(summary.root), needs, counts, summary.epsilon, summary.columns)
+    if whole_root is summary.root:
+        return dataset
+    return dataclasses.replace(dataset, fuller_data=centred(whole_root).data)
 
 
 def of_host_rows(rows: Chunk, needs: Needs, dtype: DTypeLike, counts: Counts) -> Dataset:

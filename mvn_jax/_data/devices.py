@@ -72,9 +72,9 @@ class DeviceRows(NamedTuple):
         values = self.values if self.design is None else _beside(self.design, self.values)
         if self._suits_blas(values) and (summary := self._summarized_by_blas(values)):
             return summary
-        n, mean, root, rows = summarize_rows(values, self.weights)
+        (n, mean, root, rows), remainder = summarize_rows(values, self.weights)
         epsilon = np.maximum(self.epsilon(), epsilon_of(root.dtype)).astype(root.dtype)
-        return Summary(n, mean, root, rows, 0, epsilon)
+        return Summary(n, mean, root, rows, 0, epsilon, remainder=remainder)
 
     def _suits_blas(self, values: Array) -> bool:
         if values.shape[1] < _BLAS_COLUMNS or values.dtype.name not in ("float32", "float64"):

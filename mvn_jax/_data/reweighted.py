@@ -30,8 +30,11 @@ from mvn_jax._kernels.reduce import Reduction, summarize_rows
 from mvn_jax._kernels.weights import nan_if_invalid
 from mvn_jax._runtime.modes import constant, plain_rules
 from mvn_jax._runtime.programs import device_program
-from mvn_jax._runtime.types import Array, Scalar, Vector
+from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector
 from mvn_jax._summary import Summary
+
+# What `summarize_rows` gives for the rows less an origin, and that origin.
+_Shifted = tuple[tuple[Reduction, Matrix | None], Vector]
 
 
 class Reweighted(NamedTuple):
@@ -101,9 +104,9 @@ class Reweighted(NamedTuple):
             reduction, origin = summarize_rows(coarse, weights), np.zeros_like(coarse[0])
         else:
             reduction, origin = _summarize_split(coarse, rest, weights)
-        n, mean, root, count = reduction
+        moments, remainder = reduction
         epsilon, columns = self.rows.epsilon, self.rows.columns
-        return Summary(n, mean, root, count, self._empty_rows(), epsilon, columns), origin
+        return Summary(*moments, self._empty_rows(), epsilon, columns, remainder=remainder), origin
 
     def _used_weights(self) -> Array:
         is_as_given = np.array_equal(self.order, np.arange(len(self.weights)))
@@ -121,7 +124,7 @@ def _split(values: np.ndarray, dtype: DTypeLike) -> tuple[Array, Array | None]:
 
 
 @plain_rules
-def _about_heaviest_row(coarse: Array, rest: Array, weights: Array) -> tuple[Reduction, Vector]:
+def _about_heaviest_row(coarse: Array, rest: Array, weights: Array) -> _Shifted:
     """That row counts, so it is near enough to the mean for the others to keep their digits."""
     coarse, rest = lax.optimization_barrier((coarse, rest))  # or XLA would add these two first
     origin = coarse[constant(weights).argmax()]
@@ -129,7 +132,7 @@ def _about_heaviest_row(coarse: Array, rest: Array, weights: Array) -> tuple[Red
 
 
 @jax.custom_jvp
-def _in_turn(coarse: Array, rest: Array, weights: Array) -> tuple[Reduction, Vector]:
+def _in_turn(coarse: Array, rest: Array, weights: Array) -> _Shifted:
     """So that `vmap` does not hold a centred copy of the rows for each member."""
     return members_in_turn(_about_heaviest_row)(coarse, rest, weights)
 
@@ -137,11 +140,11 @@ def _in_turn(coarse: Array, rest: Array, weights: Array) -> tuple[Reduction, Vec
 @_in_turn.defjvp
 def _in_turn_jvp(
     primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[tuple[Reduction, Vector], tuple[Reduction, Vector]]:
+) -> tuple[_Shifted, _Shifted]:
     (coarse, rest, weights), (_, _, weights_dot) = primals, tangents  # the rows are constants
     return jax.jvp(functools.partial(_about_heaviest_row, coarse, rest), [weights], [weights_dot])
 
 
 @device_program
-def _summarize_split(coarse: Array, rest: Array, weights: Array) -> tuple[Reduction, Vector]:
+def _summarize_split(coarse: Array, rest: Array, weights: Array) -> _Shifted:
     return _in_turn(coarse, rest, weights)

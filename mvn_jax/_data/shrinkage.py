@@ -18,7 +18,7 @@ from mvn_jax._kernels import linalg, triangular
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
 from mvn_jax._runtime.programs import in_place, numpy_or_program
 from mvn_jax._runtime.threads import serial_unless_large
-from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector, pytree
+from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, Vector, pytree
 from mvn_jax.covariance import Structure
 
 _QR_BLOCK = 32
@@ -68,10 +68,11 @@ def oas_strength(rows: Float[Array, "m d"], shares: Float[Array, " m"], n: Scala
 
 
 @in_place
-def shrunk_root(root: Matrix, strength: Scalar) -> Matrix:
-    """The Cholesky factor of (1 - s) C + s t I, from that of C."""
+def shrunk_root(root: Matrix, strength: Scalar, remainder: Matrix | float = 0.0) -> Matrix:
+    """The Cholesky factor of (1 - s) C + s t I, from the root and the remainder of a `Summary`."""
     xp = namespace(root, strength)
-    return (_by_qr if xp is np else _differentiable)(root, xp.asarray(strength, root.dtype))
+    strength = xp.asarray(strength, root.dtype)
+    return _by_qr(root, strength) if xp is np else _differentiable(root, strength, remainder)
 
 
 def shrunk_spread(spread: Vector, term: Shrinkage) -> Vector:
@@ -91,19 +92,20 @@ def _by_qr(root: Matrix, strength: Scalar) -> Matrix:
     return upper.T * np.where(np.diag(upper) < 0, -1, 1).astype(root.dtype)
 
 
-def _formed(root: Matrix, strength: Scalar) -> Matrix:
-    target = linalg.squared_norms(root).mean() * np.eye(len(root), dtype=root.dtype)
-    return (1 - strength) * (root @ root.T) + strength * target
+def _formed(root: Matrix, strength: Scalar, remainder: Matrix) -> Matrix:
+    cov = root @ root.T + remainder
+    target = linalg.diagonal(cov).mean() * np.eye(len(root), dtype=root.dtype)
+    return (1 - strength) * cov + strength * target
 
 
-_differentiable = jax.custom_jvp(_by_qr)
+@jax.custom_jvp
+def _differentiable(root: Matrix, strength: Scalar, remainder: Matrix) -> Matrix:
+    return _by_qr(root, strength)
 
 
 @_differentiable.defjvp
 @plain_rules
-def _shrunk_root_jvp(
-    primals: tuple[Matrix, Scalar], tangents: tuple[Matrix, Scalar]
-) -> tuple[Matrix, Matrix]:
+def _shrunk_root_jvp(primals: PyTree, tangents: PyTree) -> tuple[Matrix, Matrix]:
     """Through the sum itself, as the square root of the strength has no slope at zero."""
     factor, (_, change) = _differentiable(*primals), jax.jvp(_formed, primals, tangents)
     return factor, triangular.cholesky_change(factor, change)

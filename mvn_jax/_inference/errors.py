@@ -83,7 +83,7 @@ def standard_errors(
         else:
             _check_size(local.free.sum())
             _check_size(len(control.places(local.free)) // 2)  # a trace has to guess at that count
-            spreads, steps = _by_autodiff(model, problem.data, local, holds, kind=information)
+            spreads, steps = _by_autodiff(model, problem.live_data, local, holds, kind=information)
         _check_regular(steps, information)
         mean, cov, params = problem.home(spreads)
         return StandardErrors(mean, cov, params, fit, Uncertainty(model, local, steps))

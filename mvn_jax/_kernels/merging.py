@@ -13,12 +13,13 @@ from mvn_jax._kernels import roots
 from mvn_jax._kernels.reduce import Reduction
 from mvn_jax._runtime import control
 from mvn_jax._runtime.programs import bounded_jit
-from mvn_jax._runtime.types import Array, Scalar, Vector
+from mvn_jax._runtime.types import Array, Matrix, Scalar, Vector
 
 
 class Running(NamedTuple):
     moments: Reduction
     lost: Reduction  # what rounding has kept out of each of them
+    remainder: Matrix  # see `roots.py`
     epsilon: Vector  # of the coarsest type that each column was stored in
 
 
@@ -36,16 +37,20 @@ def merged(first: Running, second: Running, decay: Scalar, forgotten: Scalar) ->
     n = heavy.moments.n + light.moments.n
     share = light.moments.n / jnp.where(n == 0, 1, n)
     gap = (light.moments.mean - heavy.moments.mean) + (light.lost.mean - heavy.lost.mean)
+    remainder = (1 - share) * heavy.remainder + share * light.remainder
+    root_step, remainder = roots.pooling_step(
+        heavy.moments.root, light.moments.root, gap, share, remainder
+    )
     step = Reduction(
         n=light.moments.n + light.lost.n,
         mean=share * gap,
-        root=roots.pooling_step(heavy.moments.root, light.moments.root, gap, share),
+        root=root_step,
         rows=light.moments.rows + light.lost.rows,
     )
     moments, lost = zip(*map(_add, heavy.moments, heavy.lost, step), strict=True)
     coarser = jnp.maximum(heavy.epsilon * (n > 0), light.epsilon * (share > 0))
     epsilon = jnp.maximum(coarser, jnp.finfo(dtype).eps)
-    return Running(Reduction(*moments), Reduction(*lost), epsilon)
+    return Running(Reduction(*moments), Reduction(*lost), remainder, epsilon)
 
 
 def _decayed(part: Running, decay: Array, forgotten: Array) -> Running:

@@ -65,10 +65,11 @@ class Reduction(NamedTuple):
 
 
 @bounded_jit
-def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
+def summarize_rows(rows: Array, weights: Array | None) -> tuple[Reduction, Matrix | None]:
     """The summary of rows (n, d). It is NaN if one of positive weight is not finite.
 
-    A constant column has exact zeros in its row of the root.
+    A constant column has exact zeros in its row of the root. Weighted rows also have a remainder,
+    which `roots.py` explains.
     """
     dtype = jnp.result_type(jnp.result_type(rows, float), jnp.float32)
     if weights is None:
@@ -76,7 +77,8 @@ def summarize_rows(rows: Array, weights: Array | None) -> Reduction:
     else:
         weights = weights.astype(dtype)
         n, count = weights.sum() * validity(weights), jnp.sign(weights).sum()
-    return Reduction(n, *_mean_and_root(rows, weights, n), count)
+    mean, root, remainder = _moments(rows, weights, n)
+    return Reduction(n, mean, root, count), None if weights is None else remainder
 
 
 class _Pass(NamedTuple):
@@ -137,8 +139,10 @@ def _batch(size: int, batched: PyTree, *arguments: Array) -> tuple[PyTree, tuple
 
 
 @jax.custom_jvp
-def _mean_and_root(rows: Array, weights: Array | None, n: Array) -> tuple[Array, Array]:
-    return (_batchable if exceeds(rows.size, _FEW_VALUES) else _by_passes)(rows, weights, n)
+def _moments(rows: Array, weights: Array | None, n: Array) -> tuple[Vector, Matrix, Matrix]:
+    reduce = _batchable if exceeds(rows.size, _FEW_VALUES) else _by_passes
+    mean, root = reduce(rows, weights, n)
+    return mean, root, jnp.zeros_like(root)
 
 
 def _plain_pass(residuals: Residuals, n: Array) -> _Pass:
@@ -274,12 +278,12 @@ def _upper(table: Array) -> Array:
     return upper_of_rows(rows_last(table).T)
 
 
-@functools.partial(_mean_and_root.defjvp, symbolic_zeros=True)
+@functools.partial(_moments.defjvp, symbolic_zeros=True)
 @plain_rules
-def _mean_and_root_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+def _moments_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     """Differentiate the plain moments of the rows, then their root."""
     rows, weights, n = primals
-    mean, root = _mean_and_root(rows, weights, n)
+    mean, root, remainder = _moments(rows, weights, n)
     rows_dot, weights_dot, _ = nonzero(tangents)
 
     def on_shard(per_row: PyTree, shared: PyTree) -> tuple[Array, Array]:
@@ -297,8 +301,11 @@ def _mean_and_root_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTre
 
     total, scatter = sum_shards(on_shard, (rows, weights, rows_dot, weights_dot), (mean, root))
     rank = _most_rank(rows)  # the other columns of the root are zero
-    root_dot = jnp.pad(roots.change(root[:, :rank], scatter / n), ((0, 0), (0, len(root) - rank)))
-    return (mean, root), (total / n, root_dot)
+    if weights_dot is None:  # rows that all have the weight zero then change nothing
+        n = jnp.where(n == 0, 1, n)
+    root_dot, remainder_dot = roots.change(root[:, :rank], scatter / n)
+    root_dot = jnp.pad(root_dot, ((0, 0), (0, len(root) - rank)))
+    return (mean, root, remainder), (total / n, root_dot, remainder_dot)
 
 
 def _sample_mean(rows: Array, weights: Array | None, dtype: DTypeLike) -> Array:

@@ -1,4 +1,9 @@
-"""Roots L of covariances S = L L^T, which may be singular: their derivative, and their pooling."""
+"""Roots L of covariances S, which may be singular: their derivative, and their pooling.
+
+No change of a singular L makes L L^T grow, to first order, in a direction in which it is zero. But
+S does so when a row comes in from the weight zero. So S is held as L L^T + E. The remainder E is
+always zero, and is there for its derivative alone.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +22,8 @@ Root = Float[Array, "d k"]
 _SINGULAR = 32  # a pivot of fewer roundings than this counts as zero
 
 
-def change(root: Root, cov_change: Matrix) -> Root:
-    """A dL with dL L^T + L dL^T = dS. It is the triangular one, unless L is singular.
+def change(root: Root, cov_change: Matrix) -> tuple[Root, Matrix]:
+    """dL and dE with dL L^T + L dL^T + dE = dS. Unless L is singular, dL is triangular and dE zero.
 
     A singular L has no second derivative that would give that of S, so it gets NaN.
     """
@@ -31,28 +36,38 @@ def change(root: Root, cov_change: Matrix) -> Root:
     invertible = jnp.where(is_regular, root, jnp.eye(d, dtype=root.dtype))
     singular = control.either(
         is_regular,
-        lambda: jnp.zeros_like(root),
+        lambda: (jnp.zeros_like(root), jnp.zeros_like(root)),
         lambda: _singular_change(root, cov_change, ~is_regular),
     )
-    return jnp.where(is_regular, triangular.cholesky_change(invertible, cov_change), singular)
+    regular = triangular.cholesky_change(invertible, cov_change), jnp.zeros_like(root)
+    return control.choose(is_regular, regular, singular)
 
 
-def _singular_change(root: Root, cov_change: Matrix, is_singular: Array) -> Root:
+def _singular_change(root: Root, cov_change: Matrix, is_singular: Array) -> tuple[Root, Matrix]:
     """The smallest dL in standard units, from the singular values of L = U diag(s) V^T."""
     fixed = lax.stop_gradient(root)
     spread = row_norms(fixed)
-    spread = jnp.where(spread > 0, spread, 1)
-    left, values, right = _svd(fixed / spread[:, None])
-    values = jnp.where(values > rounding.epsilon(root.dtype) * values[0], values, 0)
+    spread = jnp.where(spread > 0, spread, 1)[:, None]
+    left, values, right = _svd(fixed / spread)
+    is_spanned = values > _SINGULAR * rounding.epsilon(root.dtype) * values[0]
+    left, values = left * is_spanned, jnp.where(is_spanned, values, 1)
 
-    along = (cov_change / spread[:, None] / spread) @ left
+    standard = cov_change / spread / spread.T
+    along = standard @ left
     within = left.T @ along
-    squares = values[:, None] ** 2 + values**2
-    moved = left @ (within * (values / jnp.where(squares > 0, squares, 1)))
-    if len(values) < len(root):  # U does not span all directions
-        reciprocals = (values > 0) / jnp.where(values > 0, values, 1)
-        moved += (along - left @ within) * reciprocals
-    return spread[:, None] * (moved @ right) * _one_without_derivative(root, is_singular)
+    across = along - left @ within
+    moved = left @ (within * (values / (values[:, None] ** 2 + values**2))) + across / values
+    outside = standard - left @ along.T - across @ left.T
+    one = _one_without_derivative(root, is_singular)
+    return spread * (moved @ right) * one, spread * outside * spread.T * one
+
+
+def faint_columns(root: Matrix, remainder: Matrix) -> Matrix:
+    """Columns F that are too small to change L L^T, but whose F F^T has the derivative of E."""
+    precision = jnp.finfo(root.dtype)
+    spread = row_norms(lax.stop_gradient(root))
+    size = jnp.maximum(precision.eps**2 * spread, 2 * precision.tiny**0.5)
+    return jnp.diag(size) + remainder / (2 * size)
 
 
 _svd = matrices_in_turn(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
@@ -73,22 +88,25 @@ def _one_jvp(primals: tuple[Root, Array], tangents: PyTree) -> tuple[Array, Arra
 
 
 @jax.custom_jvp
-def triangulated(root: Root) -> Matrix:
-    """The lower-triangular root of the same covariance, for k >= d."""
-    return triangular.root_of_rows(root.T)
+def triangulated(root: Root, remainder: Matrix) -> tuple[Matrix, Matrix]:
+    """The lower-triangular root of the same covariance, for k >= d, and its remainder."""
+    return triangular.root_of_rows(root.T), remainder
 
 
 @triangulated.defjvp
 @plain_rules
-def _triangulated_jvp(primals: tuple[Root], tangents: tuple[Root]) -> tuple[Matrix, Matrix]:
-    lower, half = triangulated(*primals), primals[0] @ tangents[0].T
-    return lower, change(lower, half + half.T)
+def _triangulated_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    (root, _), (root_dot, remainder_dot) = primals, tangents
+    (lower, remainder), half = triangulated(*primals), root @ root_dot.T
+    return (lower, remainder), change(lower, half + half.T + remainder_dot)
 
 
 @jax.custom_jvp
 @plain_rules
-def pooling_step(root: Matrix, other: Matrix, gap: Vector, share: Scalar) -> Matrix:
-    """What to add to `root` for the root of `_pooled_cov`, right to its own last digits.
+def pooling_step(
+    root: Matrix, other: Matrix, gap: Vector, share: Scalar, remainder: Matrix
+) -> tuple[Matrix, Matrix]:
+    """What to add to `root` for the root of `_pooled_cov`, and the remainder of that.
 
     The difference of the two roots would lose the step when `share` is near the rounding error.
     Householder's reflections [I; U] turn [R; B] into [-R'; 0]. With K = U^T U, cut down to its
@@ -96,26 +114,28 @@ def pooling_step(root: Matrix, other: Matrix, gap: Vector, share: Scalar) -> Mat
     """
     d, kept = len(root), jnp.sqrt(1 - share)
     on_diagonal = jnp.eye(d, dtype=bool)
-    before = (
-        kept * jnp.where(on_diagonal, jnp.abs(root), root).T
-    )  # -0 would turn a reflection round
+    # A pivot of -0 would turn its reflection round.
+    before = kept * jnp.where(on_diagonal, jnp.abs(root), root).T
     added = jnp.sqrt(share) * jnp.concatenate([other.T, kept * gap[None]])
     packed = triangular.householder(jnp.concatenate([before, added]))
     after, reflections = triangular.upper_factor(packed), packed[d:]
     overlaps = reflections.T @ reflections
     step = (jnp.triu(overlaps) + jnp.triu(overlaps, 1)) @ (before + after)
-    return step.T - share / (1 + kept) * root
+    return step.T - share / (1 + kept) * root, remainder
 
 
 @pooling_step.defjvp
 @plain_rules
-def _pooling_step_jvp(primals: PyTree, tangents: PyTree) -> tuple[Matrix, Matrix]:
-    step = pooling_step(*primals)
+def _pooling_step_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    step, remainder = pooling_step(*primals)
     _, cov_change = jax.jvp(_pooled_cov, primals, tangents)
-    return step, change(primals[0] + step, cov_change) - tangents[0]
+    root_dot, remainder_dot = change(primals[0] + step, cov_change)
+    return (step, remainder), (root_dot - tangents[0], remainder_dot)
 
 
-def _pooled_cov(root: Matrix, other: Matrix, gap: Vector, share: Scalar) -> Matrix:
+def _pooled_cov(
+    root: Matrix, other: Matrix, gap: Vector, share: Scalar, remainder: Matrix
+) -> Matrix:
     """Of two sets of rows whose means are `gap` apart. The other has this share of the weight."""
     within = (1 - share) * times_transpose(root) + share * times_transpose(other)
-    return within + share * (1 - share) * gap[:, None] * gap
+    return within + share * (1 - share) * gap[:, None] * gap + remainder

@@ -26,7 +26,7 @@ from mvn_jax._kernels import rounding
 from mvn_jax._results import Fit
 from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast, is_staging, is_traced, namespace, plain_rules
-from mvn_jax._runtime.types import Array, Names, PyTree, Scalar
+from mvn_jax._runtime.types import Array, Names, PyTree, Scalar, Vector
 from mvn_jax._status import NoMaximumError, Status
 from mvn_jax.models._base import Bound
 from mvn_jax.models._custom import Model
@@ -72,6 +72,7 @@ class Problem(NamedTuple):
     point: PyTree  # where to start, or what to examine
     is_traced: bool
     device: jax.Device
+    live_data: Data = None  # type: ignore[assignment]  # the same, for results to be differentiated
 
     @property
     def dtype(self) -> np.dtype:
@@ -185,11 +186,10 @@ def pose_at(
     with problem.scope():
         model.adapted(dataset)  # for its checks: the estimates are relative to the fit's own data
         ours, theirs = model.marginals.anchor, dataset.marginals.anchor
-        data = dataset.data
-        if is_traced((ours, theirs)) or not np.array_equal(ours, theirs):
-            data = shifted(data, ours - theirs)
+        is_moved = is_traced((ours, theirs)) or not np.array_equal(ours, theirs)
         model = dataclasses.replace(model, marginals=dataset.marginals._replace(anchor=ours))
-        return _finished(problem._replace(model=model, data=data), dataset.dtype(traced))
+        shift = ours - theirs if is_moved else None
+        return _finished(problem._replace(model=model), dataset.dtype(traced), shift)
 
 
 def obstacle(model: Bound, data: Data) -> Scalar:
@@ -214,12 +214,18 @@ def _pose_at_gaussian(given: Given, at: Gaussian, traced: bool, sample: bool, ta
         return _finished(problem._replace(model=model, point=point), dataset.dtype(traced))
 
 
-def _finished(problem: Problem, dtype: np.dtype) -> Problem:
-    data = with_sums(problem.model.prepared(problem.data))
-    data = data.differentiable() if problem.is_traced else data
-    model = dataclasses.replace(problem.model, marginals=cast(problem.model.marginals, dtype))
-    data, point = cast((data, problem.point), dtype)
-    return problem._replace(model=model, data=data, point=point)
+def _finished(problem: Problem, dtype: np.dtype, shift: Vector | None = None) -> Problem:
+    def prepared(data: Data) -> Data:
+        data = with_sums(problem.model.prepared(data if shift is None else shifted(data, shift)))
+        return cast(data.differentiable() if problem.is_traced else data, dtype)
+
+    data, fuller = prepared(problem.data), problem.dataset.fuller_data
+    return problem._replace(
+        model=dataclasses.replace(problem.model, marginals=cast(problem.model.marginals, dtype)),
+        data=data,
+        live_data=data if fuller is None else prepared(fuller),
+        point=cast(problem.point, dtype),
+    )
 
 
 def _check_match(dataset: Dataset, at: Fit | Gaussian) -> None:

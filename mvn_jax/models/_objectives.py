@@ -64,7 +64,7 @@ class Objective(NamedTuple):
         if self.reml:
             return Restricted.of(model, dataset)
         if self.shrinkage is not None:
-            return Shrunk.of(model, dataset.data, self.shrinkage, dtype)
+            return Shrunk.of(model, dataset.fuller_data or dataset.data, self.shrinkage, dtype)
         return model
 
 
