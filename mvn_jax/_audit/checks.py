@@ -68,7 +68,9 @@ def _of_run(report: Report, problem: Problem, run: LiteralRun | None) -> Check:
         return Check(claim, None, "this is no maximum")
     if problem.dataset.sample is None:
         return Check(claim, None, "the rows are not at hand")
-    return Check(claim, None, "in the rows that it takes, a column is constant or collinear")
+    return Check(
+        claim, None, "the rows that it takes are too few, or have a constant or collinear column"
+    )
 
 
 def _of_literal_gradient(

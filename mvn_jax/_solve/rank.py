@@ -5,6 +5,7 @@ squares the rounding errors, so that happens long before the columns are colline
 rows themselves tell the two cases apart, as nothing needs to be squared to find their rank.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from mvn_jax._kernels.moment_root import root_of_moments
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.programs import numpy_or_program, program
-from mvn_jax._runtime.types import Array, PyTree, Scalar, Vector
+from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, Vector
 from mvn_jax._solve.local import GaussianOf
 from mvn_jax._solve.loop import Progress
 from mvn_jax._status import Status
@@ -80,12 +81,54 @@ def _status(status: Scalar, reached: _Reached, data: Data, stored: Marginals) ->
     return xp.select(cases, causes, status).astype(np.int32)
 
 
+class _Finding(NamedTuple):
+    """About some columns, in some rows that see them all."""
+
+    is_singular: Scalar  # a mean can pass through a combination of them, to their rounding
+    are_too_few: Scalar  # the rows, which are then collinear in any case
+    involved: Bool[Array, " d"]  # the columns with a part in the narrowest combination
+
+
 def _are_collinear(
     mean: Array, data: Data, stored: Marginals, growth: Float[Array, "#m d"], units: Vector
 ) -> Scalar:
-    """Whether a mean can pass through a combination of the suspect columns, to their rounding."""
+    """Whether the columns in which the covariance has become singular really are.
+
+    With gaps, a column whose part in the combination is small may not be among the suspects. The
+    complete rows then tell which columns take part, and all rows that see those have the last word.
+    """
+    examine = functools.partial(_examine, mean, data, stored, growth, units)
+    suspects = _suspects(data, growth)
+    if data.mask is None:
+        return examine(*suspects).is_singular
+    xp, mask = namespace(mean, data, stored, growth), data.mask
+
+    def is_open(state: tuple[Scalar, _Finding]) -> Scalar:
+        turns, found = state
+        has_lead = found.is_singular & ~found.are_too_few
+        return (turns == 0) | ((turns == 1) & ~found.is_singular) | ((turns == 2) & has_lead)
+
+    def turn(state: tuple[Scalar, _Finding]) -> tuple[Scalar, _Finding]:
+        turns, last = state
+        columns = last.involved | (turns == 1)
+        rows = (mask | ~columns).all(axis=1) & (data.weights != 0)
+        return turns + 1, examine(*control.choose(turns == 0, suspects, (columns, rows)))
+
+    nothing = _Finding(np.False_, np.False_, xp.zeros_like(suspects[0]))
+    turns, found = control.repeat(is_open, turn, (np.int32(0), nothing))
+    return found.is_singular & ((turns == 1) | ~found.are_too_few)
+
+
+def _examine(
+    mean: Array,
+    data: Data,
+    stored: Marginals,
+    growth: Float[Array, "#m d"],
+    units: Vector,
+    suspect_columns: Bool[Array, " d"],
+    suspect_rows: Bool[Array, " m"],
+) -> _Finding:
     xp, eps = namespace(mean, data, stored, growth), rounding.epsilon(data.values.dtype)
-    suspect_columns, suspect_rows = _suspects(data, growth)
     worst = _worst_columns(growth.max(axis=0), len(data.values))
     chosen, units = suspect_columns[worst], units[worst]
 
@@ -93,7 +136,10 @@ def _are_collinear(
     finest = rounding.resolution(xp.maximum(stored.epsilon[worst], eps)) * magnitude
     values = data.values[:, worst] * chosen / finest
     covariates = _covariates(data, mean[:, worst] * chosen / magnitude)
-    spreads, spent = _residual_spreads(values, covariates, chosen, data.weights * suspect_rows)
+    root, spent = _residual_root(values, covariates, chosen, data.weights * suspect_rows)
+    axes, spreads, _ = linalg.thin_svd(root)
+    has_part = xp.abs(axes[:, -1]) * units / finest > 1
+    involved = linalg.put(xp.zeros_like(suspect_columns), worst, chosen & has_part)
 
     # Too few rows are always collinear. Then ask whether something else explains the failure: a
     # spread that is more than rounding, but as narrow as the covariance was at its narrowest.
@@ -105,7 +151,8 @@ def _are_collinear(
 
     # Values that we had to round ourselves, as under `jit` without x64, prove nothing.
     are_as_stored = (~chosen | (stored.epsilon[worst] >= eps)).all()
-    return xp.where(are_too_few, ~is_explained, are_as_stored & (spreads.min() <= _ROUNDING_ONLY))
+    is_flat = are_as_stored & (spreads.min() <= _ROUNDING_ONLY)
+    return _Finding(xp.where(are_too_few, ~is_explained, is_flat), are_too_few, involved)
 
 
 def _worst_columns(growth: Vector, rows: int) -> slice | Array:
@@ -145,13 +192,13 @@ def _covariates(data: Data, standardized_mean: Float[Array, "#m k"]) -> Float[Ar
     return covariates / (_ROUNDINGS_IN_A_COVARIATE * rounding.epsilon(covariates.dtype))
 
 
-def _residual_spreads(
+def _residual_root(
     values: Float[Array, "m k"],
     covariates: Float[Array, "m p"],
     chosen: Bool[Array, " k"],
     weights: Float[Array, " m"],
-) -> tuple[Vector, Scalar]:
-    """The singular values of the least-squares residuals, and how many rows those cost.
+) -> tuple[Matrix, Scalar]:
+    """The root of the covariance of the least-squares residuals, and how many rows those cost.
 
     Every column is in units of its rounding, and counts as having that much noise of its own. One
     that is not `chosen` is zero, and gets a spread that passes for ordinary.
@@ -165,4 +212,4 @@ def _residual_spreads(
     noise = xp.pad(xp.where(chosen, 1, ordinary), (count, 0), constant_values=1).astype(joint.dtype)
     root = root_of_moments(joint, shares, noise)
     spent = (linalg.diagonal(root)[:count] > 10 * _ROUNDING_ONLY).sum()
-    return linalg.thin_svd(root[count:, count:])[1], spent
+    return root[count:, count:], spent

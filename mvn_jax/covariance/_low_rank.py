@@ -22,7 +22,8 @@ from mvn_jax.covariance._base import (
     Terms,
     with_batch_axis,
 )
-from mvn_jax.covariance._scores import ForCompleteRows, ForGaps, Pivoted, root_of_sum
+from mvn_jax.covariance._scores import ForCompleteRows, ForGaps, Pivoted
+from mvn_jax.covariance._sums import root_of_sum
 
 
 @pytree

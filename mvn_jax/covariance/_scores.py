@@ -30,6 +30,7 @@ from mvn_jax.covariance._base import (
     Terms,
 )
 from mvn_jax.covariance._diagonal import reciprocal_and_log
+from mvn_jax.covariance._sums import whitener_of_sum
 
 
 @pytree
@@ -76,12 +77,8 @@ class Pivoted:
         root = linalg.cholesky(xp.eye(k, dtype=information.dtype) + information)
         whitener = linalg.invert_lower(root)
         loadings = pivot_factor @ whitener.mT
-        if mask is None:
-            pivot_root = root_of_sum(loadings, pivot_variances)
-        else:  # for each row, which would make a QR factorization the greater part of the work
-            pivot_cov = loadings @ loadings.mT + linalg.diagonal_matrix(pivot_variances)
-            pivot_root = linalg.cholesky(pivot_cov)
-        log_det = linalg.log_det_of_root(root) + linalg.log_det_of_root(pivot_root)
+        pivot_whitener = whitener_of_sum(loadings, pivot_variances)
+        log_det = linalg.log_det_of_root(root) - linalg.log_det_of_root(pivot_whitener)
         return Explainer(
             self.factor,
             self.variances,
@@ -89,7 +86,7 @@ class Pivoted:
             self.pivots,
             whitener,
             loadings,
-            linalg.invert_lower(pivot_root),
+            pivot_whitener,
             log_det + logs.sum(axis=-1),
         )
 
@@ -265,23 +262,6 @@ def _distances_jvp(
     by_factor = ((pulled + rows_times(scores, mixing)) * scores).sum(axis=-1)
     by_noise = explainer.in_noise(moved.variances, found, found)
     return explainer.inner(found, found), 2 * (by_rows - by_factor) - by_noise
-
-
-def root_of_sum(factor: Array, variances: Array) -> Array:
-    """The Cholesky factor of F F^T + diag(v), without that matrix, which may round v away.
-
-    QR gives it from the square roots of v. Those have no slope at zero, so the slopes come from a
-    second factor, which is the identity unless a variance is negative.
-    """
-    xp, fixed_factor = namespace(factor, variances), constant(factor)
-    fixed_variances = xp.maximum(constant(variances), 0)
-    noise = linalg.diagonal_matrix(xp.sqrt(fixed_variances))
-    root = linalg.triangular_root(xp.concatenate([fixed_factor.mT, noise], axis=-2))
-    whitener = linalg.invert_lower(root)
-    half = (whitener @ (factor - fixed_factor)) @ (whitener @ (factor + fixed_factor) / 2).mT
-    of_noise = (whitener * (variances - fixed_variances)[..., None, :]) @ whitener.mT
-    identity = xp.eye(root.shape[-1], dtype=root.dtype)
-    return root @ linalg.cholesky(identity + half + half.mT + of_noise)
 
 
 @in_place

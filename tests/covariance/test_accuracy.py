@@ -216,3 +216,20 @@ def test_a_small_divergence_survives_a_product_that_is_fused_into_it():
     for _ in range(10):
         arrays = float32((1 + 2**-12, random.normal(size=(3, 2)), random.uniform(0.5, 1, 3)))
         assert fused(*arrays) == pytest.approx(divergence(*float64(arrays)), rel=3e-3)
+
+
+@pytest.mark.parametrize("noise", [1e-5, 1e-9])
+def test_low_rank_with_gaps_resolves_two_columns_that_differ_by_little_noise(noise):
+    random = np.random.default_rng(0)
+    factor = float32(random.standard_normal((8, 3))[[0, 0, 2, 3, 4, 5, 6, 7]])
+    cov = mvn.LowRank(factor, float32(np.array([noise] * 2 + [1] * 6)))
+    rows = float32(mvn.Gaussian(np.zeros(8), cov).sample(jax.random.key(0), (20,)))
+    mask = random.random(rows.shape) > 0.2
+    found = mvn.logpdf(jnp.asarray(rows), jnp.zeros(8), cov, mask=mask)
+
+    dense = float64(cov).dense()
+    for row, seen, value in zip(float64(rows), mask, found, strict=True):
+        with jax.enable_x64(True):
+            wanted = mvn.reference.logpdf(row[seen], 0 * row[seen], dense[seen][:, seen])
+        # Rounding a row moves it by about 1e-7, against noise of the spread noise**0.5.
+        assert abs(float(value) - float(wanted)) < 2e-6 / noise**0.5

@@ -42,6 +42,9 @@ def test_float32_under_jit_tells_its_own_limit_from_collinear_columns():
             "precision limit",
             "converged",
         ]
+    for part in (1e-2, 1e-4):  # the climb ends before it has noticed the second column
+        assert traced(jnp.asarray(with_a_sum(0, part))) == mvn.Status.NO_MAXIMUM.value
+        assert traced(jnp.asarray(with_a_sum(3e-5, part))) == mvn.Status.PRECISION_LIMIT.value
 
 
 def test_one_huge_outlier_leaves_the_likelihood_bounded():
