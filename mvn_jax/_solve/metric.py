@@ -32,8 +32,10 @@ from mvn_jax.covariance import Structure
 MOST_EXACT = 2000  # parameters, for which the exact coordinates take some seconds
 RADIUS = 0.5  # a step this long changes the information by a factor of up to about four
 _ALWAYS_EXACT, _EXACT_WORK = 12, 2**21  # parameters, and values in all of J
+_CACHED_WORK = 2**19  # with more values, the columns of J are found in turn
 _ALL_PROBES, _PROBES = 32, 16  # above so many columns, J sees the covariance in a few directions
 _SKETCH = 2**13  # longer columns of J are folded to this length, with random signs
+_SKETCHED_ROWS = 2**11  # before that, so are the means of rows that share a covariance
 _SCORES = 12  # random scores that estimate the information's diagonal, each to about 40%
 _BEND_DOMINATES = 30  # times the information; a little of it would blur correlated parameters
 _NULL = 100  # roundings, within which a singular value of J is zero
@@ -55,16 +57,17 @@ def is_cheap(size: int, values: int) -> bool:
 def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
     """`eps` is the rounding error of `gaussian`."""
     if exact:
-        changes, bend, moves = _changes(gaussian, at, data, np.eye(len(at), dtype=at.dtype))
+        changes, bend = _changes(gaussian, at, data, np.eye(len(at), dtype=at.dtype))
         information = linalg.squared_norms(changes)
     else:
-        information, bend, moves = _diagonals(gaussian, at, data)
+        information, bend = _diagonals(gaussian, at, data)
     xp = namespace(at, information)
     extra = xp.maximum(bend - _BEND_DOMINATES * information, 0)
     scale = xp.where(information + extra > 0, information + extra, 1) ** -0.5
     underflowed = (information == 0) & (at < np.log(eps))  # a logarithm whose exponential is lost
     boundary = underflowed | (information < _BOUNDARY * bend)
-    moves = moves | (information != 0) | boundary
+    moves = (information != 0) | boundary
+    moves = control.when(~moves.all(), lambda sure: sure | _moves(gaussian, at, data), moves)
     # A parameter that is many of its own steps away from zero is rounded to a coarse grid.
     coarseness = xp.abs(xp.where(boundary | ~moves, 0, at / scale)).max() / 4
     if not exact:
@@ -79,7 +82,7 @@ def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: fl
 
     def shorten(lengths: Array) -> Array:
         directions = (scale[:, None] * axes * lengths).T
-        _, bend, _ = _changes(gaussian, at, data, directions)
+        _, bend = _changes(gaussian, at, data, directions)
         return lengths / xp.maximum(1, bend / _BEND_DOMINATES) ** 0.5
 
     lengths = control.when(lengths.max() ** 2 > _BEND_DOMINATES, shorten, lengths)
@@ -161,15 +164,31 @@ def _whitened(gaussian: GaussianOf, at: Flat, data: Data) -> Callable[[Flat], Fl
     def whitened(params: Flat) -> Flat:
         mean, moved = gaussian(params, data)
         if own_rows or len(mean) > 1:
-            mean = shares * (mean if data.mask is None else jnp.where(data.mask, mean, 0))
+            mean = mean if data.mask is None else jnp.where(data.mask, mean, 0)
+            most = len(shares) if own_rows else max(_SKETCHED_ROWS, 4 * len(at))
+            mean = _folded(shares * mean, most)
         in_cov = times_root(moved.solve(probes)) * (shares if own_rows else 1) / math.sqrt(2)
-        return flatten([times_root(covariance.solve(mean)), in_cov])
+        # Folded together, the two would seem related, and a step in one would disturb the other.
+        parts = times_root(covariance.solve(mean)), in_cov
+        return flatten([_folded(part.ravel(), max(_SKETCH, 4 * len(at))) for part in parts])
 
     return whitened
 
 
+def _folded(rows: Array, most: int) -> Array:
+    """At most so many sums of rows with random signs. They keep lengths and angles, roughly."""
+    if len(rows) <= most:
+        return rows
+    signed = (rows.T * _signs(rows.shape[:1])).T
+    padded = jnp.pad(signed, [(0, -len(rows) % most)] + [(0, 0)] * (rows.ndim - 1))
+    layers = padded.reshape(-1, most, *rows.shape[1:])
+    ones = lax.optimization_barrier(jnp.ones(len(layers), rows.dtype))  # XLA's sum is far slower
+    return jnp.tensordot(ones, layers, 1)
+
+
+@program
 def _moves(gaussian: GaussianOf, at: Flat, data: Data) -> Array:
-    """At a generic point nearby, as a product of two parameters is still at zero."""
+    """Which entries move a cell at a generic point nearby. At zero, a product of two is still."""
     random = np.random.default_rng(0)
 
     def mixture(params: Flat) -> Scalar:
@@ -187,21 +206,18 @@ def _moves(gaussian: GaussianOf, at: Flat, data: Data) -> Array:
 def _changes(gaussian: GaussianOf, at: Flat, data: Data, directions: Array) -> tuple[Array, ...]:
     """J times each direction, and the size of the second derivative along it."""
     whitened = _whitened(gaussian, at, data)
-    length = jax.eval_shape(whitened, at).size
-    folded = min(length, max(_SKETCH, 4 * len(at)))
+    mean, covariance = jax.eval_shape(gaussian, at, data)
+    length = mean.size + math.prod(covariance.batch_shape) * covariance.width * _PROBES
 
     def along(direction: Flat) -> tuple[Array, Array]:
         def change(params: Flat) -> Array:
             return jax.jvp(whitened, (params,), (direction,))[1]
 
         first, second = jax.jvp(change, (at,), (direction,))
-        if folded < length:
-            first = jnp.pad(first * _signs(first.shape), (0, -length % folded))
-        return first.reshape(-1, folded).sum(axis=0), linalg.row_norms(second)
+        return first, linalg.row_norms(second)
 
-    together = len(at) * length <= _EXACT_WORK
-    changes, bend = jax.vmap(along)(directions) if together else lax.map(along, directions)
-    return changes, bend, _moves(gaussian, at, data)
+    together = len(at) * length <= _CACHED_WORK
+    return jax.vmap(along)(directions) if together else lax.map(along, directions)
 
 
 @program
@@ -218,7 +234,7 @@ def _diagonals(gaussian: GaussianOf, at: Flat, data: Data) -> tuple[Array, ...]:
     scale = jnp.where(information > 0, information, 1) ** -0.5
     slope = jax.grad(lambda params: whitened(params) @ signs(0))
     _, bend = jax.jvp(slope, (at,), (scale * _signs(at.shape, 1),))
-    return information, jnp.abs(bend / scale) / math.sqrt(len(at)), _moves(gaussian, at, data)
+    return information, jnp.abs(bend / scale) / math.sqrt(len(at))
 
 
 def _signs(shape: tuple[int, ...], seed: Scalar = 0) -> Array:
