@@ -20,9 +20,9 @@ from mvn_jax._runtime.programs import python_or_program
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import outcome, rank
 from mvn_jax._solve.implicit import at_maximum
-from mvn_jax._solve.loop import Limits
 from mvn_jax._solve.options import Options
 from mvn_jax._solve.problem import Given, checked_objective, obstacle, pose
+from mvn_jax._solve.progress import Limits
 from mvn_jax._solve.search import Method, Solution
 from mvn_jax._solve.starts import highest, solve_from_each
 from mvn_jax._status import Status

@@ -13,7 +13,7 @@ from mvn_jax._gaussian import Gaussian
 from mvn_jax._runtime.modes import is_single, namespace, plain_rules, remembered
 from mvn_jax._runtime.types import Array, Matrix, Names, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._runtime.values import Value
-from mvn_jax._solve.loop import History
+from mvn_jax._solve.progress import History
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure
 

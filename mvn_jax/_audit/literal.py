@@ -17,10 +17,11 @@ from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.cholesky import separation
 from mvn_jax._results import LiteralRun
 from mvn_jax._runtime.types import Array, Matrix, pytree
-from mvn_jax._solve.loop import History, begin, climb
+from mvn_jax._solve.loop import climb
 from mvn_jax._solve.optimizers import quasi_newton
 from mvn_jax._solve.options import Options
 from mvn_jax._solve.problem import Problem
+from mvn_jax._solve.progress import History, begin
 from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 from mvn_jax.covariance import Structure

@@ -17,8 +17,8 @@ from mvn_jax._runtime import placement
 from mvn_jax._runtime.modes import cast
 from mvn_jax._runtime.types import PyTree
 from mvn_jax._solve.curvature import derivatives
-from mvn_jax._solve.loop import Limits, Progress, begin
 from mvn_jax._solve.problem import Given, Problem, obstacle, pose
+from mvn_jax._solve.progress import Limits, Progress, begin
 from mvn_jax._solve.search import Method, solve
 from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status

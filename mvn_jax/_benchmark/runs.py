@@ -21,7 +21,7 @@ from mvn_jax._benchmark.records import (
     Record,
 )
 from mvn_jax._benchmark.wrapper import MakeOptimizer, NotApplicableError, under_test
-from mvn_jax._solve.loop import Progress
+from mvn_jax._solve.progress import Progress
 from mvn_jax._solve.step_rule import Optimizer
 
 RATES = (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 3.0, 10.0)

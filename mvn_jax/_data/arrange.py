@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from mvn_jax._data.chunks import Chunk
 from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.likelihood import Data, Moments, Rows
-from mvn_jax._data.marginals import cross
+from mvn_jax._data.marginals import cross, observed_weight
 from mvn_jax._kernels import gaps
 from mvn_jax._kernels.roots import Root
 from mvn_jax._kernels.sums import Residuals, count_by_row
@@ -119,7 +119,7 @@ def _centre_in_place(
         values -= anchor
         return anchor
     np.putmask(values, missing, 0)
-    totals = cross(weights[:, None], (~missing).astype(np.float64))[0]
+    totals = observed_weight(weights, ~missing)
     anchor = (cross(weights[:, None], values)[0] / np.where(totals > 0, totals, 1)).astype(dtype)
     values -= anchor
     np.putmask(values, missing, 0)
@@ -145,7 +145,7 @@ def from_device(rows: DeviceRows, *, dtype: DTypeLike) -> tuple[Centred, Counts]
         return Residuals(values, centre, rows.fine, weights, mask).formed()
 
     fixed = constant(weights)[:, None]
-    totals = fixed.sum() if mask is None else cross(fixed, mask.astype(dtype))[0]
+    totals = fixed.sum() if mask is None else observed_weight(fixed[:, 0], mask)
     anchor = jnp.zeros(d, dtype)
     for _ in range(2):  # the second turn removes the rounding of a long sum far from zero
         anchor += cross(fixed, constant(residuals(anchor)))[0] / jnp.where(totals > 0, totals, 1)

@@ -9,10 +9,12 @@ last two terms, in whatever way its structure makes cheapest.
 """
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -24,6 +26,10 @@ from mvn_jax.covariance import Structure, _passes
 
 Table = Float[Array, "m d"]
 Mask = Bool[Array, "m d"]  # True where observed
+
+_VALUES_IN_A_PART = 2**18  # some milliseconds of work, beside which a call costs little
+_PART_ROWS_PER_COLUMN = 16  # and so does the d^3 that each part repeats
+_FEWEST_PARTS = 4  # fewer would leave a core idle for too much of a pass
 
 
 def log_density(cells: Scalar, log_det: Scalar, distance: Scalar) -> Array:
@@ -71,6 +77,10 @@ class Data:
         """Without what only an eager call can make use of."""
         return self
 
+    def parts(self) -> Sequence["Data"]:
+        """Data of one shape whose objectives add up to this one, for threads to share."""
+        return [self]
+
     def in_order(self, per_observation: Array) -> Array:
         """The entries that belong to these rows, from one for each observation."""
         return per_observation
@@ -115,6 +125,22 @@ class Rows(Data):
 
     def differentiable(self) -> "Rows":
         return replace(self, used=None)  # reverse mode needs a loop of known length
+
+    def parts(self) -> Sequence["Rows"]:
+        """Long padded rows with gaps are cut up, and the slowest parts come first."""
+        d = self.values.shape[1]
+        size = 2 ** int(math.log2(max(_VALUES_IN_A_PART / d, _PART_ROWS_PER_COLUMN * d)))
+        are_separable = self.term is None and self.origins is None and self.mask is not None
+        if not are_separable or self.used is None or self.used <= _FEWEST_PARTS * size:
+            return [self]
+
+        def part(start: int) -> Rows:
+            rows = operator.itemgetter(slice(start, start + size))
+            per_row = jax.tree.map(rows, (self.values, self.weights, self.mask, self.design))
+            used = np.minimum(self.used - start, size, dtype=np.int32)
+            return Rows(self.n, *per_row, used=used, widths=self.widths)
+
+        return [part(start) for start in reversed(range(0, self.used, size))]
 
     def in_order(self, per_observation: Array) -> Array:
         if self.origins is None:

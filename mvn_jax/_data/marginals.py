@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mvn_jax._data.likelihood import Data
+from mvn_jax._data.likelihood import Data, Mask
 from mvn_jax._kernels import linalg, rounding
 from mvn_jax._kernels.blocks import sum_shards
 from mvn_jax._runtime.modes import constant, namespace
@@ -46,9 +46,16 @@ def column_moments(data: Data) -> tuple[Vector, Vector, Vector]:
     xp, shares = namespace(data), (data.weights / data.n)[:, None]
     share = xp.ones_like(data.values, shape=data.values.shape[1:])
     if data.mask is not None:
-        share = cross(shares, data.mask.astype(shares.dtype))[0]
+        share = observed_weight(shares[:, 0], data.mask)
     mean, second = _sums(data) / (data.n * xp.where(share > 0, share, 1))
     return mean, xp.sqrt(xp.maximum(second - mean**2, 0)), share
+
+
+def observed_weight(weights: Float[Array, " m"], mask: Mask) -> Vector:
+    """Of each column."""
+    if namespace(weights, mask) is np:  # without a copy of the mask in floats
+        return np.einsum("n,nd->d", weights, mask)
+    return cross(weights[:, None], mask.astype(weights.dtype))[0]
 
 
 def with_sums(data: Data) -> Data:

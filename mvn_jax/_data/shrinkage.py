@@ -13,7 +13,7 @@ from jaxtyping import Float
 from scipy.linalg import lapack
 
 from mvn_jax._data.likelihood import Data
-from mvn_jax._data.marginals import cross, unpadded
+from mvn_jax._data.marginals import cross, observed_weight, unpadded
 from mvn_jax._kernels import linalg, triangular
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
 from mvn_jax._runtime.programs import in_place, numpy_or_program
@@ -44,7 +44,7 @@ def average_variance(data: Data) -> Scalar:
     """Of the columns, each over its observed cells. The rows are centred, so nothing cancels."""
     data = unpadded(data)
     xp, shares = namespace(data), (data.weights / data.n)[:, None]
-    share = 1 if data.mask is None else cross(shares, data.mask.astype(shares.dtype))[0]
+    share = 1 if data.mask is None else observed_weight(shares[:, 0], data.mask)
     share = xp.where(share > 0, share, 1).astype(shares.dtype)
     mean = cross(shares * data.ones, data.values)[0] / share
     return (cross(shares, data.values**2)[0] / share - mean**2).mean()

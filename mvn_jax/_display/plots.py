@@ -10,7 +10,7 @@ from mvn_jax._display.tables import column_names
 from mvn_jax._io.text import printable
 from mvn_jax._results import Fit, Report
 from mvn_jax._runtime.extras import require
-from mvn_jax._solve.loop import History
+from mvn_jax._solve.progress import History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from mvn_jax._runtime.modes import is_staging, is_traced, namespace, plain_rules
 from mvn_jax._runtime.placement import Home, host_float64, is_in_host_memory, send_home, to_host
-from mvn_jax._runtime.threads import run_with_serial_blas
+from mvn_jax._runtime.threads import run_side_by_side, run_with_serial_blas
 from mvn_jax._runtime.types import Array, PyTree
 
 Result = TypeVar("Result")
@@ -36,15 +36,25 @@ def program(function: Function, to_numpy: bool = True) -> Function:
     @functools.wraps(function)
     def call(*args: PyTree, **static: Hashable) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
-        eager = not any(isinstance(x, jax.core.Tracer) for x in leaves) and not is_staging()
-        shapes: Shapes = tuple(
-            (getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves
-        )
+        is_eager = not (is_staging() or is_traced(leaves))
+        jitted = _jitted(function, structure, _shapes(leaves), tuple(static.items()), is_eager)
         refuse_forked_child()
-        jitted = _jitted(function, structure, shapes, tuple(static.items()), eager)
-        return run_with_serial_blas(jitted, leaves) if eager and to_numpy else jitted(*leaves)
+        if is_eager and to_numpy:
+            return run_with_serial_blas(jitted, leaves)
+        return _awaited(jitted(*leaves), leaves)
 
     return call  # type: ignore[return-value]
+
+
+def sum_in_threads(
+    function: Callable[..., Result], parts: Sequence[PyTree], *shared: PyTree
+) -> Result:
+    """The sum of the eager program `function(part, *shared)` over parts that have one shape."""
+    shared_leaves = jax.tree.leaves(shared)
+    calls = [jax.tree.leaves(part) + shared_leaves for part in parts]
+    structure = jax.tree.structure((parts[0], *shared))
+    jitted = _jitted(function, structure, _shapes(calls[0]), (), True)
+    return jax.tree.map(lambda *terms: np.sum(terms, axis=0), *run_side_by_side(jitted, calls))
 
 
 def device_program(function: Function) -> Function:
@@ -97,9 +107,7 @@ def bounded_jit(function: Function, static_argnums: tuple[int, ...] = ()) -> Fun
     def call(*args: PyTree) -> PyTree:
         leaves = jax.tree_util.tree_leaves(args)
         results = jitted(tuple(getattr(leaf, "shape", None) for leaf in leaves))(*args)
-        # JAX may read a NumPy array in place after it has returned, when the caller has reused it.
-        borrows_memory = any(isinstance(leaf, np.ndarray) for leaf in leaves)
-        return jax.block_until_ready(results) if borrows_memory else results
+        return _awaited(results, leaves)
 
     return call  # type: ignore[return-value]
 
@@ -161,6 +169,16 @@ def refuse_forked_child() -> None:
             'with "spawn", as in multiprocessing.get_context("spawn").Pool()'
         )
     _compiling_process[:] = [os.getpid()]
+
+
+def _awaited(results: Result, arguments: list[Array]) -> Result:
+    """JAX may read a NumPy array in place after it has returned, when the caller has reused it."""
+    borrows_memory = any(isinstance(argument, np.ndarray) for argument in arguments)
+    return jax.block_until_ready(results) if borrows_memory else results
+
+
+def _shapes(leaves: list[Array]) -> Shapes:
+    return tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
@@ -33,7 +33,7 @@ _MOST_SERIAL = 2**22  # beyond this, its threads gain more than their spinning c
 
 _owner = threading.Lock()  # only the thread that set the limit can take it back
 _allowed: list[int] = []  # the threads that it had, while it is limited
-_compiled: weakref.WeakSet[jax.stages.Wrapped] = weakref.WeakSet()
+_compiled: MutableMapping[jax.stages.Wrapped, jax.stages.Compiled] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -70,12 +70,29 @@ def serial_unless_large(values: int) -> contextlib.AbstractContextManager[None]:
 
 def run_with_serial_blas(jitted: jax.stages.Wrapped, arrays: list[Array]) -> PyTree:
     """A program's results as NumPy arrays. XLA's calls of LAPACK use the threads of BLAS too."""
-    if jitted not in _compiled:  # tracing runs users' functions, so it comes before the limit
-        jitted.lower(*arrays).compile()
-        _compiled.add(jitted)
+    _compile(jitted, arrays)
     width = max((array.shape[-1] for array in arrays if np.ndim(array) > 1), default=0)
     with serial_unless_large(max(width**2, _FEWEST_SERIAL)):
         return jax.tree.map(np.asarray, jitted(*arrays))
+
+
+def run_side_by_side(jitted: jax.stages.Wrapped, calls: list[list[Array]]) -> list[PyTree]:
+    """The same for several calls of a program. XLA runs a loop of small steps on one core."""
+    compiled, has_x64 = _compile(jitted, calls[0]), jax.config.values["jax_enable_x64"]
+
+    def run(arrays: list[Array]) -> PyTree:
+        with jax.enable_x64(has_x64), jax.debug_nans(False), jax.debug_infs(False):  # by thread
+            return jax.tree.map(np.asarray, compiled(*arrays))
+
+    with serial_blas(), ThreadPoolExecutor(blas_threads()) as pool:
+        return list(pool.map(run, calls))
+
+
+def _compile(jitted: jax.stages.Wrapped, arrays: list[Array]) -> jax.stages.Compiled:
+    """Tracing runs users' functions, so it has to come before the limit."""
+    if jitted not in _compiled:
+        _compiled[jitted] = jitted.lower(*arrays).compile()
+    return _compiled[jitted]
 
 
 def in_threads(function: Callable[[slice], Result], values: Array) -> list[Result]:

@@ -18,80 +18,20 @@ import numpy as np
 from mvn_jax._data.likelihood import Data
 from mvn_jax._kernels import rounding
 from mvn_jax._runtime import control
-from mvn_jax._runtime.programs import program
-from mvn_jax._runtime.types import Array, PyTree, Scalar
+from mvn_jax._runtime.programs import program, sum_in_threads
+from mvn_jax._runtime.types import Array, PyTree, Scalar, pytree, static
 from mvn_jax._solve import protocol
 from mvn_jax._solve.local import Flat, Local, LocalLoss, flatten, unflatten
+from mvn_jax._solve.progress import RUNNING, History, Limits, Memory, Progress
 from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 
-RUNNING = -1  # as a status; when the loop returns it, the coordinates have to be made afresh
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover
 _MOST_HALVINGS = 60  # after which a step is below the rounding of any parameter
 _ROUNDINGS_IN_A_VALUE = 8
 _ALL_BUT_SINGULAR = 0.01  # from where a climb can reach a matrix that has no coordinates
 _MISLED = 3  # halvings of one step
 _QUICK = 0.7  # of the gradient, left after a step
-
-
-class History(NamedTuple):
-    """An entry for the start and for each step. Under `jit`, NaN pads it to `max_steps + 1`."""
-
-    log_likelihood: Array
-    gradient_norm: Array
-
-
-class Limits(NamedTuple):
-    tolerance: Scalar  # negative for the default, which follows rounding
-    max_steps: Scalar
-    polish: Scalar = False  # go on below the tolerance, as far as rounding allows
-
-
-class Memory(NamedTuple):
-    """What a user's optimizer carries from one set of local coordinates to the next."""
-
-    has_begun: Scalar  # until it has, the state is only a placeholder
-    state: PyTree
-    travelled: Flat  # the sum of its steps
-
-
-class Progress(NamedTuple):
-    """Where a climb is. The numbers are those of the last point that it accepted."""
-
-    params: PyTree
-    value: Scalar  # the negative log-likelihood per row
-    gradient_norm: Scalar  # its largest entry
-    noise: Scalar
-    singularity: Scalar
-    tolerance: Scalar
-    steps: Scalar
-    status: Scalar
-    idle: Scalar  # steps in a row that gained nothing
-    best_norm: Scalar
-    history: History
-    memory: Memory | None
-
-
-def begin(
-    params: PyTree, optimizer: Optimizer, local: Local | None, history_length: int
-) -> Progress:
-    """The progress before the first evaluation."""
-    number = jax.tree.leaves(params)[0].dtype.type
-    unknown = np.full(history_length, number(np.nan))
-    return Progress(
-        params,
-        value=number(np.nan),
-        gradient_norm=number(np.nan),
-        noise=number(np.nan),
-        singularity=number(np.inf),
-        tolerance=number(np.nan),
-        steps=np.int32(0),
-        status=np.int32(RUNNING),
-        idle=np.int32(0),
-        best_norm=number(np.inf),
-        history=History(unknown, unknown),
-        memory=None if local is None or optimizer.is_ours else _blank_memory(optimizer, local),
-    )
 
 
 def climb(
@@ -107,28 +47,51 @@ def climb(
 
     It begins `first_step` away from `local`, and also gives the last finite gradient, or NaN.
     """
-    inputs, recipe = optimizer.inputs, optimizer.given(None)
-    return _climb(local, data, progress, limits, first_step, inputs, optimizer=recipe)
+    course = _Course(local, data, limits, progress.memory, optimizer.inputs, optimizer.given(None))
+    parts = data.parts()
+    if len(parts) == 1:
+        return _climb(course, progress, first_step)
+
+    # The same loop in Python, so that each core can take some of the rows.
+    stage = program(_first_stage)(course, progress, first_step)
+    while stage.turn.going:
+        stage = program(_turn)(course, stage, sum_in_threads(_loss, parts, local, stage.turn))
+    return _outcome(course, stage)
 
 
-class _Course(NamedTuple):
+@pytree
+class _Course:
     """What is the same in every turn of a climb."""
 
     local: Local
     data: Data
     limits: Limits
-    optimizer: Optimizer
-    origin: Flat
-    travelled: Flat  # the sum of the steps of earlier climbs
-    first_state: PyTree  # of the optimizer
+    memory: Memory | None  # from earlier climbs
+    inputs: PyTree  # of the optimizer
+    recipe: Optimizer = static()
 
-    def at(self, params: PyTree) -> Local:
-        return dataclasses.replace(self.local, params=params)
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.recipe.given(self.inputs)
+
+    @property
+    def origin(self) -> Flat:
+        return self.local.here(self.data)
 
     @property
     def wears_out(self) -> Scalar:
         """Whether the coordinates stay where they were made, and do not follow the steps."""
         return jnp.isfinite(self.local.radius)
+
+    def at(self, params: PyTree) -> Local:
+        return dataclasses.replace(self.local, params=params)
+
+    def first_state(self) -> PyTree:
+        return self.optimizer.init(unflatten(self.origin, self.local.information))
+
+    def travelled(self, turn: "_Turn") -> Flat:
+        """The sum of all steps so far, with those of earlier climbs."""
+        return turn.moved if self.memory is None else self.memory.travelled + turn.moved
 
 
 class _Turn(NamedTuple):
@@ -147,49 +110,62 @@ class _Turn(NamedTuple):
         return self.taken < 0
 
 
+class _Stage(NamedTuple):
+    """What the loop carries."""
+
+    turn: _Turn
+    state: PyTree  # of the optimizer
+    history: History
+
+
+class _Loss(NamedTuple):
+    """Where a pending step leads."""
+
+    value: Scalar
+    gradient: Flat
+
+
 @program
-def _climb(
-    local: Local,
-    data: Data,
-    progress: Progress,
-    limits: Limits,
-    first_step: Flat,
-    inputs: PyTree,
-    *,
-    optimizer: Optimizer,
-) -> tuple[Progress, Flat]:
-    optimizer, origin, memory = optimizer.given(inputs), local.here(data), progress.memory
-    first_state = optimizer.init(unflatten(origin, local.information))
-    state, travelled = protocol.as_numbers(first_state), origin
+def _climb(course: _Course, progress: Progress, first_step: Flat) -> tuple[Progress, Flat]:
+    end = control.while_loop(
+        lambda stage: stage.turn.going,
+        lambda stage: _turn(course, stage, _loss(course.data, course.local, stage.turn)),
+        _first_stage(course, progress, first_step),
+    )
+    return _outcome(course, end)
+
+
+def _first_stage(course: _Course, progress: Progress, first_step: Flat) -> _Stage:
+    """The first turn evaluates the start, so that the likelihood is compiled only once."""
+    state, memory = protocol.as_numbers(course.first_state()), course.memory
     if memory is not None:
         state = control.cast_like(state, memory.state)
-        state, travelled = control.choose(memory.has_begun, memory.state, state), memory.travelled
-    course = _Course(local, data, limits, optimizer, origin, travelled, first_state)
-
-    # The first turn evaluates the start, so that the likelihood is compiled only once.
-    start = _Turn(
-        progress._replace(params=local.params, history=None, memory=None),  # type: ignore[arg-type]
-        gradient=jnp.full_like(origin, jnp.nan),
+        state = control.choose(memory.has_begun, memory.state, state)
+    turn = _Turn(
+        progress._replace(params=course.local.params, history=None, memory=None),  # type: ignore[arg-type]
+        gradient=jnp.full_like(course.origin, jnp.nan),
         pending=first_step,
         halvings=jnp.int32(0),
         taken=jnp.int32(-1),
-        moved=origin,
+        moved=course.origin,
         going=jnp.bool(True),
     )
-    end, state, history = control.while_loop(
-        lambda carried: carried[0].going,
-        lambda carried: _turn(course, *carried),
-        (start, state, progress.history),
-    )
-    if memory is not None:
-        memory = Memory(True, state, travelled + end.moved)
-    return end.progress._replace(history=history, memory=memory), end.gradient
+    return _Stage(turn, state, progress.history)
 
 
-def _turn(
-    course: _Course, last: _Turn, state: PyTree, history: History
-) -> tuple[_Turn, PyTree, History]:
-    trial = _evaluate(course, last)
+def _outcome(course: _Course, end: _Stage) -> tuple[Progress, Flat]:
+    memory = course.memory and Memory(np.True_, end.state, course.travelled(end.turn))
+    return end.turn.progress._replace(history=end.history, memory=memory), end.turn.gradient
+
+
+def _loss(data: Data, local: Local, last: _Turn) -> _Loss:
+    there = dataclasses.replace(local, params=last.progress.params).moved(last.pending)
+    return _Loss(*jax.value_and_grad(there.loss)(local.here(data), data))
+
+
+def _turn(course: _Course, stage: _Stage, loss: _Loss) -> _Stage:
+    last, state, history = stage
+    trial = _evaluate(course, last, loss)
     accepted = _accept(course, last, trial)
     taken, halved = _stop(course, last, trial), _halve(course, last, trial)
     this = control.choose(accepted, control.cast_like(taken, last), control.cast_like(halved, last))
@@ -199,14 +175,15 @@ def _turn(
 
     branches = (keep, functools.partial(_propose, course))
     pending, state = control.switch((accepted & this.going).astype(int), branches, this, state)
-    return this._replace(pending=pending), state, _recorded(history, this.progress, course.data)
+    history = _recorded(history, this.progress, course.data)
+    return _Stage(this._replace(pending=pending), state, history)
 
 
-def _evaluate(course: _Course, last: _Turn) -> _Turn:
-    """Where the pending step leads, with the loss and its gradient there."""
+def _evaluate(course: _Course, last: _Turn, loss: _Loss) -> _Turn:
+    """The progress that the pending step would make."""
     before, limits, dtype = last.progress, course.limits, course.origin.dtype
     there = course.at(before.params).moved(last.pending)
-    value, gradient = jax.value_and_grad(there.loss)(course.origin, course.data)
+    value, gradient = loss
     norm = jnp.abs(gradient).max()
     noise, singularity = there.rounding(there.params)
     usual_tolerance = rounding.default_tolerance(noise, dtype)
@@ -290,12 +267,12 @@ def _halve(course: _Course, last: _Turn, trial: _Turn) -> _Turn:
 
 def _propose(course: _Course, turn: _Turn, state: PyTree) -> tuple[Flat, PyTree]:
     """The optimizer's next step, and its new state."""
-    now, so_far, like = turn.progress, course.travelled + turn.moved, course.local.information
+    now, so_far, like = turn.progress, course.travelled(turn), course.local.information
     noise = _value_noise(now, course.data)
     loss = LocalLoss(course.at(now.params), course.data, so_far, turn.pending, now.value, noise)
     step, new_state = course.optimizer.update(
         unflatten(turn.gradient, like),
-        protocol.with_keys(state, course.first_state),
+        protocol.with_keys(state, course.first_state()),
         unflatten(so_far, like),
         now.value,
         loss,
@@ -335,18 +312,6 @@ def _recorded(history: History, now: Progress, data: Data) -> History:
         return history
     entries = History(-now.value * data.n, now.gradient_norm)
     return jax.tree.map(lambda log, entry: log.at[now.steps].set(entry), history, entries)
-
-
-def _blank_memory(optimizer: Optimizer, local: Local) -> Memory:
-    """Of the right shapes. `climb` calls `init`, which would else be a program of its own."""
-
-    def first_state(inputs: PyTree, params: PyTree) -> PyTree:
-        return protocol.as_numbers(optimizer.given(inputs).init(params))
-
-    origin = local.origin()
-    shapes = jax.eval_shape(first_state, optimizer.inputs, unflatten(origin, local.information))
-    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return Memory(np.False_, blank, origin)
 
 
 def _is_finite(progress: Progress) -> Scalar:

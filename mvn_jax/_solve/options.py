@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from mvn_jax._runtime.modes import namespace, where_known
 from mvn_jax._runtime.types import Scalar
-from mvn_jax._solve.loop import Limits
+from mvn_jax._solve.progress import Limits
 from mvn_jax._solve.search import DEFAULT_MAX_STEPS, Method
 from mvn_jax._solve.step_rule import Optimizer
 

@@ -14,9 +14,9 @@ from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve import causes
 from mvn_jax._solve.local import fixed
-from mvn_jax._solve.loop import History
 from mvn_jax._solve.options import Options
 from mvn_jax._solve.problem import Problem
+from mvn_jax._solve.progress import History
 from mvn_jax._solve.search import Solution
 from mvn_jax._status import Status
 from mvn_jax.covariance import LowRank

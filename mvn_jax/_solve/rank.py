@@ -21,7 +21,7 @@ from mvn_jax._runtime.modes import namespace
 from mvn_jax._runtime.programs import numpy_or_program, program
 from mvn_jax._runtime.types import Array, Matrix, PyTree, Scalar, Vector
 from mvn_jax._solve.local import GaussianOf
-from mvn_jax._solve.loop import Progress
+from mvn_jax._solve.progress import Progress
 from mvn_jax._status import Status
 from mvn_jax.models._base import Bound
 

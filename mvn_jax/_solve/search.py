@@ -16,7 +16,8 @@ from mvn_jax._solve import metric
 from mvn_jax._solve.curvature import WEAK, Differences, Spectrum, curvature, derivatives, flatness
 from mvn_jax._solve.landscape import Climbable, Landscape
 from mvn_jax._solve.local import Flat, Local
-from mvn_jax._solve.loop import RUNNING, Limits, Progress, begin, climb
+from mvn_jax._solve.loop import climb
+from mvn_jax._solve.progress import RUNNING, Limits, Progress, begin
 from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status
 

@@ -7,7 +7,7 @@ from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import cast, namespace
 from mvn_jax._runtime.types import Array, PyTree, Scalar
 from mvn_jax._solve.landscape import Climbable, Landscape, Noise
-from mvn_jax._solve.loop import Limits
+from mvn_jax._solve.progress import Limits
 from mvn_jax._solve.search import Method, Solution, solve, step_while
 
 _SAME_VALUE = 1e-11  # per row, within which two starts have found maxima of the same height

@@ -26,7 +26,7 @@ from mvn_jax._runtime.types import Array, PyTree, Scalar, Vector, pytree, static
 from mvn_jax._solve import metric, optimizers
 from mvn_jax._solve.landscape import Landscape
 from mvn_jax._solve.local import Flat, GaussianOf, Local, Rounding, fixed, flatten, unflatten
-from mvn_jax._solve.loop import Limits, begin
+from mvn_jax._solve.progress import Limits, begin
 from mvn_jax._solve.search import ascend
 from mvn_jax._solve.step_rule import Optimizer
 from mvn_jax._status import Status

@@ -8,7 +8,7 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import autoregressive, sample, with_gaps
-from mvn_jax._data import chunks
+from mvn_jax._data import chunks, likelihood
 from tests.support import (
     MURRAY,
     assert_close,
@@ -187,3 +187,15 @@ def test_impute_keeps_the_kind_of_data():
     assert isinstance(mvn.impute(jnp.asarray(ROWS), fit), jax.Array)
     with pytest.raises(ValueError, match=r"lack the columns \['a'\]"):
         mvn.impute(frame[list("bcd")], fit)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["ours", "lbfgs"])
+def test_threads_that_share_the_rows_take_the_same_steps(optimizer, monkeypatch):
+    rows, design = with_gaps(sample(700, 5), 0.3), sample(700, 2, seed=1)
+    model = mvn.models.unstructured(mean=mvn.Linear(design, intercept=True))
+    whole = mvn.fit(rows, model, optimizer=optimizer, history=True)
+    monkeypatch.setattr(likelihood, "_VALUES_IN_A_PART", 640)
+    assert len(mvn.prepare(rows, model).data.parts()) == 5
+    shared = mvn.fit(rows, model, optimizer=optimizer, history=True)
+    assert_close(shared.history.log_likelihood[:5], whole.history.log_likelihood[:5], 1e-12)
+    assert_close((shared.cov, shared.mean), (whole.cov, whole.mean), 1e-8)

@@ -43,3 +43,12 @@ def test_a_new_number_of_rows_compiles_only_bounded_programs(name, compilations)
     bounded = {"summarize_rows", "_each_row", "_log_likelihood", "_all_valid"}
     assert compilations
     assert {name.removeprefix("jit(").removesuffix(")") for name in compilations} <= bounded
+
+
+def test_only_the_latest_programs_are_kept():
+    negative = programs.program(lambda rows: -rows)
+    programs._jitted.cache_clear()
+    before = live_programs()
+    for n in range(programs._MOST_PROGRAMS + 5):
+        negative(np.ones(n, np.float32))
+    assert live_programs() == before + programs._MOST_PROGRAMS
