@@ -55,9 +55,12 @@ class Block:
     def squares(self) -> tuple[Array, Float[Array, " d"]]:
         """The weight of each column, and its sum of squared residuals."""
         counts = self.count() if self.mask is None else self._column_sums(self.mask, self.weights)
-        weights = self.weights if self.is_weighted else None
-        first, second = (self._column_sums(part, weights) for part in (self.table, self.table**2))
+        first, second = self.column_sums(self.table), self.column_sums(self.table**2)
         return counts, second - self.shift * (2 * first - counts * self.shift)
+
+    def column_sums(self, table: Float[Array, "n k"]) -> Float[Array, " k"]:
+        """With their weights, of rows that are zero wherever those of the block are."""
+        return self._column_sums(table, self.weights if self.is_weighted else None)
 
     def _column_sums(self, table: Array, weights: Array | None) -> Array:
         if table.shape[1] <= _SUMMED_WIDTH:

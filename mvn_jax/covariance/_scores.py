@@ -8,20 +8,25 @@ often make it. At most k can, for k factors. So the k columns with the least noi
 set aside: the others give a first estimate of z, which the pivots then correct.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
 from mvn_jax._kernels import linalg
 from mvn_jax._kernels.forms import Block, Pace, Sums
+from mvn_jax._kernels.gradients import with_gradient
 from mvn_jax._kernels.linalg import rows_times
+from mvn_jax._kernels.lists import rows_last
+from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
 from mvn_jax._runtime.programs import in_place
-from mvn_jax._runtime.types import Array, pytree
+from mvn_jax._runtime.types import Array, PyTree, pytree
 from mvn_jax.covariance._base import (
     Marginalizing,
     Mask,
@@ -204,9 +209,8 @@ class ForCompleteRows(Structure):
         return _terms(self.explainer, residuals, self.gain)
 
     def summed(self, block: Block) -> Sums:
-        distances = _jax_distances(self.explainer, block.table, block.shift, self.gain)
-        log_det = block.sum(self.explainer.log_determinant)
-        return block.sum(len(self.gain)), log_det, block.sum(distances)
+        distance = _total_distance(self.explainer, block, self.gain)
+        return block.sum(len(self.gain)), block.sum(self.explainer.log_determinant), distance
 
 
 @pytree
@@ -227,11 +231,11 @@ class ForGaps(Marginalizing):
 
 def _terms(explainer: Explainer, residuals: Rows, gain: Array) -> Terms:
     distances = _distances if namespace(explainer, residuals) is np else _jax_distances
-    return explainer.log_determinant, distances(explainer, residuals, None, gain)
+    return explainer.log_determinant, distances(explainer, residuals, gain)
 
 
-def _distances(explainer: Explainer, rows: Rows, shift: Rows | None, gain: Array) -> Array:
-    found = explainer.explain(rows, shift)
+def _distances(explainer: Explainer, rows: Rows, gain: Array) -> Array:
+    found = explainer.explain(rows)
     return explainer.inner(found, found)
 
 
@@ -241,27 +245,55 @@ _jax_distances = jax.custom_jvp(plain_rules(_distances))
 @_jax_distances.defjvp
 @plain_rules
 def _distances_jvp(
-    primals: tuple[Explainer, Rows, Rows | None, Array],
-    tangents: tuple[Explainer, Rows, Rows | None, Array],
+    primals: tuple[Explainer, Rows, Array], tangents: tuple[Explainer, Rows, Array]
 ) -> tuple[Array, Array]:
     """The scores z minimize the distance, so their own change does not enter.
 
     With the pull p, the change is 2 p . (dr - dF z) - p^2 . dv. A part F B of dF that only mixes
     the factors would cancel in there, so it is taken out, and counted as z . B z.
     """
-    explainer, rows, shift, gain = primals
-    moved, rows_dot, shift_dot, _ = tangents
-    scores, pull, pivot_pull = found = explainer.explain(rows, shift)
+    (explainer, rows, gain), (moved, rows_dot, _) = primals, tangents
+    scores, pull, pivot_pull = found = explainer.explain(rows)
     by_rows = (pull * rows_dot).sum(axis=-1)
     by_rows += (pivot_pull * _pick(rows_dot, explainer.pivots)).sum(axis=-1)
-    if shift_dot is not None:
-        by_rows -= pull @ shift_dot + pivot_pull @ _pick(shift_dot, explainer.pivots)
     mixing = gain.mT @ moved.factor
     rest = moved.factor - explainer.factor @ mixing
     pulled = rows_times(pull, rest) + rows_times(pivot_pull, _pick_rows(rest, explainer.pivots))
     by_factor = ((pulled + rows_times(scores, mixing)) * scores).sum(axis=-1)
     by_noise = explainer.in_noise(moved.variances, found, found)
     return explainer.inner(found, found), 2 * (by_rows - by_factor) - by_noise
+
+
+@with_gradient
+def _total_distance(
+    moving: PyTree, explainer: Explainer, block: Block, gain: Array
+) -> tuple[Array, PyTree]:
+    """The weighted sum of `_distances`, with the same gradient, from two sums over the rows."""
+    found = explainer.explain(block.table, block.shift)
+    weights = jnp.ones_like(block.table[:, 0]) if block.weights is None else block.weights
+    if block.is_weighted:
+        found = Explanation(*(without_void_rows(part, weights) for part in found))
+    scores, pull, pivot_pull = found
+
+    def with_pivots(sums: Array, of_pivots: Array) -> Array:
+        return sums.at[..., explainer.pivots].add(of_pivots)
+
+    # With a last score of one, the product also gives the plain sum of the pulls.
+    weighted = rows_last(weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1))
+    products = with_pivots(weighted @ pull, weighted @ pivot_pull)
+    squares = with_pivots(block.column_sums(pull**2), block.column_sums(pivot_pull**2))
+    by_scores, of_scores = products[:-1], weighted[:-1] @ scores
+    in_factor = by_scores + (of_scores - by_scores @ explainer.factor) @ gain.T
+
+    fixed: Any = None  # stands for a gradient of zero
+    in_explainer = Explainer(-2 * in_factor.T, -squares, *[fixed] * 6)
+    in_block = dataclasses.replace(block, table=fixed, shift=-2 * products[-1], weights=None)
+    if moving[1].table or moving[1].weights:
+        in_table = 2 * weights[:, None] * with_pivots(pull, pivot_pull)
+        in_block = dataclasses.replace(
+            in_block, table=in_table, weights=explainer.inner(found, found)
+        )
+    return jnp.trace(of_scores) + squares @ explainer.variances, (in_explainer, in_block, fixed)
 
 
 @in_place
@@ -294,7 +326,7 @@ def _pick(rows: Array, columns: Array) -> Array:
     xp = namespace(rows, columns)
     if columns.ndim == 1:
         return xp.take(rows, columns, axis=-1, mode="clip")
-    batch = jax.numpy.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
+    batch = jnp.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
     rows, columns = (xp.broadcast_to(part, (*batch, part.shape[-1])) for part in (rows, columns))
     return xp.take_along_axis(rows, columns, axis=-1)
 
