@@ -71,7 +71,10 @@ class Residuals(NamedTuple):
         rows, mean, fine, mask = jax.tree.map(
             function, (self.rows, self.mean, self.fine, self.mask)
         )
-        return Residuals(rows, mean, fine, self.weights, mask, self.used)
+        weights = self.weights
+        if weights is not None and weights.shape == self.rows.shape:  # as folded rows have them
+            weights = function(weights)
+        return Residuals(rows, mean, fine, weights, mask, self.used)
 
     def columns(self, chosen: slice | np.ndarray) -> "Residuals":
         """By `lax`, as plain indexing warns about more rows than an int32 counts."""

@@ -56,22 +56,19 @@ def is_cheap(size: int, values: int) -> bool:
 
 def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
     """`eps` is the rounding error of `gaussian`."""
-    if exact:
-        changes, bend = _changes(gaussian, at, data, np.eye(len(at), dtype=at.dtype))
-        information = linalg.squared_norms(changes)
-    else:
-        information, bend = _diagonals(gaussian, at, data)
-    xp = namespace(at, information)
+    units, changes, bend = _measured(gaussian, at, data, exact)
+    xp, information = namespace(at, changes), linalg.squared_norms(changes)
     extra = xp.maximum(bend - _BEND_DOMINATES * information, 0)
     scale = xp.where(information + extra > 0, information + extra, 1) ** -0.5
+    scale = xp.where(information == np.inf, np.nan, scale)  # steps of zero would pass for flatness
     underflowed = (information == 0) & (at < np.log(eps))  # a logarithm whose exponential is lost
     boundary = underflowed | (information < _BOUNDARY * bend)
     moves = (information != 0) | boundary
     moves = control.when(~moves.all(), lambda sure: sure | _moves(gaussian, at, data), moves)
     # A parameter that is many of its own steps away from zero is rounded to a coarse grid.
-    coarseness = xp.abs(xp.where(boundary | ~moves, 0, at / scale)).max() / 4
+    coarseness = xp.abs(xp.where(boundary | ~moves, 0, at / units / scale)).max() / 4
     if not exact:
-        return Coordinates(scale, moves, boundary, xp.maximum(coarseness, 1))
+        return Coordinates(units * scale, moves, boundary, xp.maximum(coarseness, 1))
 
     extra = xp.where(moves, extra, 1)
     rows = xp.concatenate([changes.T, xp.diag(extra**0.5)]) * scale
@@ -81,13 +78,43 @@ def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: fl
     lengths = 1 / xp.where(strengths > _NULL * eps, strengths, 1)
 
     def shorten(lengths: Array) -> Array:
-        directions = (scale[:, None] * axes * lengths).T
+        directions = (axes * lengths).T * (units * scale)
         _, bend = _changes(gaussian, at, data, directions)
         return lengths / xp.maximum(1, bend / _BEND_DOMINATES) ** 0.5
 
     lengths = control.when(lengths.max() ** 2 > _BEND_DOMINATES, shorten, lengths)
-    basis = (moves * scale)[:, None] * (axes * lengths) @ axes.T
+    basis = (moves * units * scale)[:, None] * (axes * lengths) @ axes.T
     return Coordinates(basis, moves, boundary, xp.maximum(coarseness, lengths.max()))
+
+
+class _Measured(NamedTuple):
+    """How the Gaussian changes with one unit of each parameter."""
+
+    units: Flat
+    changes: Float[Array, "size m"]  # the columns of J, or a few numbers with about their lengths
+    bend: Flat  # the size of the second derivative
+
+
+def _measured(gaussian: GaussianOf, at: Flat, data: Data, exact: bool) -> _Measured:
+    """The units are one, unless the squares of the bends would then leave the range of floats."""
+
+    def in_units(units: Flat) -> _Measured:
+        if exact:
+            return _Measured(units, *_changes(gaussian, at, data, namespace(units).diag(units)))
+        return _Measured(units, *_scores(gaussian, at, data, units))
+
+    first = in_units(np.ones(len(at), at.dtype))
+    xp, limit = namespace(first), float(np.finfo(at.dtype).max) ** 0.2
+    largest = xp.abs(first.changes).max(axis=1)
+    # Where even the change is out of range, the size of the parameter is all there is to go by.
+    is_lost = (largest == 0) | ~xp.isfinite(largest)
+    sizes = xp.where(is_lost, xp.abs(at), 1 / xp.where(is_lost, 1, largest))
+    # An effect that has faded to nothing is no matter of units, and its bend is as large as it.
+    has_faded = ~is_lost & (first.bend > largest / limit**0.5)
+    is_small = (sizes > 0) & (sizes < 1 / limit) & (largest != 0)
+    is_extreme = is_small | ((sizes > limit) & ~has_faded)
+    units = xp.where(is_extreme, sizes, 1)
+    return control.when(is_extreme.any(), lambda _: in_units(units), first)
 
 
 def of_covariance(
@@ -221,8 +248,8 @@ def _changes(gaussian: GaussianOf, at: Flat, data: Data, directions: Array) -> t
 
 
 @program
-def _diagonals(gaussian: GaussianOf, at: Flat, data: Data) -> tuple[Array, ...]:
-    """Estimates of the squared norm of each column of J, and of its own second derivative."""
+def _scores(gaussian: GaussianOf, at: Flat, data: Data, units: Flat) -> tuple[Array, ...]:
+    """Random sums of each column of J, and an estimate of its own second derivative."""
     whitened = _whitened(gaussian, at, data)
     values, pull_back = jax.vjp(whitened, at)
 
@@ -230,11 +257,12 @@ def _diagonals(gaussian: GaussianOf, at: Flat, data: Data) -> tuple[Array, ...]:
         return _signs(values.shape, seed).astype(values.dtype)
 
     scores = lax.map(lambda seed: pull_back(signs(seed))[0], jnp.arange(_SCORES))
-    information = (scores**2).mean(axis=0)
+    changes = (scores * units).T / math.sqrt(_SCORES)
+    information = linalg.squared_norms(changes)
     scale = jnp.where(information > 0, information, 1) ** -0.5
     slope = jax.grad(lambda params: whitened(params) @ signs(0))
-    _, bend = jax.jvp(slope, (at,), (scale * _signs(at.shape, 1),))
-    return information, jnp.abs(bend / scale) / math.sqrt(len(at))
+    _, bend = jax.jvp(slope, (at,), (units * scale * _signs(at.shape, 1),))
+    return changes, jnp.abs(bend * units / scale) / math.sqrt(len(at))
 
 
 def _signs(shape: tuple[int, ...], seed: Scalar = 0) -> Array:

@@ -166,7 +166,14 @@ class UserDefined(Bound):
 
         left = xp.where(is_far & can_follow, stages + 1, 0).astype(self.first.dtype)
         _, params = control.repeat(lambda state: state[0] > 0, stage, (left, self.first))
-        return params
+
+        def unless_collapsed(params: Flat) -> Flat:
+            """A constant column draws its variance down until no step can be taken from there."""
+            singularity = _look(self.build, params, data, marginals.finest).rounding.singularity
+            return control.choose(singularity < 1, params, self.first)
+
+        has_constant = (marginals.spread <= marginals.finest).any()
+        return control.when((left > 0) & has_constant, unless_collapsed, params)
 
     def _climbed(self, params: Flat, data: Data, units: Vector, holds_mean: Scalar) -> Flat:
         """Roughly, on the data in other units, with either the mean or the covariance held."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 
 import mvn_jax as mvn
@@ -95,6 +96,26 @@ def plainly(name, **options):
     return lambda d, mean: getattr(mvn.models, name)(mean=mean, **options)
 
 
+def own_model(d, mean):
+    """Heterogeneous compound symmetry once more, as a user would write it."""
+
+    def build(params):
+        sd, rho = jnp.exp(params["log_sd"]), valid_rho(jnp.exp(params["log_ratio"]), d)
+        return params["mean"], sd[:, None] * jnp.where(lags(d) == 0, 1, rho) * sd
+
+    return mvn.Model(build, {"mean": np.zeros(d), "log_sd": np.zeros(d), "log_ratio": 0.0})
+
+
+def valid_rho(ratio, d):
+    """From the ratio of the two eigenvalues of the correlations."""
+    return (ratio - 1) / (ratio + d - 1)
+
+
+def own(params, d):
+    rho = valid_rho(np.exp(params["log_ratio"]), d)
+    return compound_symmetry({"variances": np.exp(2 * params["log_sd"]), "rho": rho}, d)
+
+
 WIDE = (3, 4, 6, 9, 52)
 FAMILIES = {
     "unstructured": Family(plainly("unstructured"), unstructured, True, True, (1, 2, 3, 5, 9, 17)),
@@ -104,6 +125,7 @@ FAMILIES = {
     "heterogeneous compound symmetry": Family(
         plainly("compound_symmetry", heterogeneous=True), compound_symmetry, True, True
     ),
+    "own": Family(own_model, own, True, True, (3, 4, 6)),
     "ar1": Family(plainly("ar1"), ar1, False, False, WIDE),
     "heterogeneous ar1": Family(plainly("ar1", heterogeneous=True), ar1),
     "toeplitz": Family(plainly("toeplitz"), toeplitz, False),

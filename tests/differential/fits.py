@@ -117,7 +117,10 @@ def status_of(answer):
 def assert_status_is_true(setting, job, status, dtype):
     growth = job.amplification(FAMILIES[setting.subject].mixed_units)
     if status != "converged":
-        assert growth > WELL_CONDITIONED[dtype], f"{status}, at an amplification of {growth:.1e}"
+        # A user's parameters may have to follow a narrow, curved valley, which takes many steps.
+        is_slow = status == "out of steps" and setting.subject == "own"
+        limit = WELL_CONDITIONED[np.float32 if is_slow else dtype]
+        assert growth > limit, f"{status}, at an amplification of {growth:.1e}"
     if status == "no maximum":
         stored = np.finfo(setting.route.dtype).eps
         assert growth * stored > 1e-3, f"no maximum, at an amplification of {growth:.1e}"

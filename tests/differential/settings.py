@@ -80,6 +80,8 @@ def draw_setting(seed):
         lowered=tuple(name for name in routes.LOWERED if random.random() < share_lowered),
         accelerator=random.random() < 0.25,
     )
+    if subject == "own":  # it takes no term, and with few rows it starts where its user said
+        return dataclasses.replace(setting, mean="free", n=max(n, 4 * d + 9))
     terms = {"free": ["shrinkage", "reml"], "known": ["shrinkage"], "linear": ["reml"]}
     others = {"fit": terms[setting.mean], "closed_form": ["shrinkage"]}.get(call, [])
     return dataclasses.replace(setting, objective=choose(random, ["", "", *others]))

@@ -1,5 +1,6 @@
 """Models near a singular covariance: they reach the maximum, or say why there is none."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -74,3 +75,12 @@ def test_a_regression_that_its_gaps_leave_open():
     assert len(fit.maxima) == 1 and "not identified" in str(fit)
     with pytest.raises(ValueError, match="do not identify this regression"):
         mvn.impute(rows, fit)
+
+
+@pytest.mark.slow
+def test_parameters_whose_squares_leave_the_range_of_float32():
+    rows, units = autoregressive(50, 3, 0.5), np.array([1e-11, 1, 1e11])
+    model = mvn.Model(lambda variances: (0.0, mvn.Diagonal(variances)), 3 * units**2)
+    fit = jax.jit(lambda rows: mvn.fit(rows, model))(rows * units)
+    assert fit.converged
+    assert fit.params / units**2 == pytest.approx((rows**2).mean(axis=0), rel=1e-4)
