@@ -17,6 +17,7 @@ from benchmarks import data
 from benchmarks.external import run_r
 from benchmarks.harness import best_seconds, optional, timed
 
+_LONG_CALL = 20  # seconds, of which compiling is so small a part that once is enough
 _MOST_PROFILED_COLUMNS = 1000  # beyond which scikit-learn's randomized method is far quicker
 
 
@@ -35,7 +36,8 @@ def timing(call: Callable[[], Any], score: Callable[[Any], Any] = lambda result:
     def run(budget: float) -> Fitted:
         time.sleep(0.12 if budget else 0)  # the other side's idle BLAS threads spin for 0.1 s
         first, result = timed(call)
-        return Fitted(best_seconds(call, budget), score(result), first)
+        warm = first if first > _LONG_CALL else best_seconds(call, budget)
+        return Fitted(warm, score(result), first)
 
     return run
 

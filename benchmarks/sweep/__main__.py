@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import harness, peers
 from benchmarks.harness import milliseconds, print_header, print_row
 from benchmarks.sweep import densities, estimates, fits
 from benchmarks.sweep.draws import MOST_VALUES, Draw, Job
@@ -65,13 +65,18 @@ def measure(job: Job, budget: float) -> Record:
     jax.clear_caches()
     ours = job.ours(budget)
     assert ours is not None
-    ran = {name: found for name, peer in job.peers.items() if (found := peer(budget))}
+    ran = {}
+    for name, run in job.peers.items():
+        with peers.tolerated(name):
+            ran |= {name: found} if (found := run(budget)) else {}
     right = {name: found for name, found in ran.items() if job.counts(found.result, ours.result)}
     rivals = right or ran
     peer = min(rivals, key=lambda name: rivals[name].seconds)
-    # Once more each, so that a slow spell of the machine hits both sides.
+    # Once more each, unless the race is plain, so that a slow spell of the machine hits both sides.
     sides = [(job.ours, ours), (job.peers[peer], rivals[peer])]
-    own, theirs = (min(first.seconds, (run(budget) or first).seconds) for run, first in sides)
+    is_close = rivals[peer].seconds < 30 * ours.seconds
+    again = [(is_close and run(budget)) or first for run, first in sides]
+    own, theirs = min(ours.seconds, again[0].seconds), min(rivals[peer].seconds, again[1].seconds)
     their_first = min(found.first_call for found in rivals.values())
     return Record(
         job.call, job.details, own, peer, theirs, bool(right), ours.first_call, their_first

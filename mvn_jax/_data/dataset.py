@@ -40,7 +40,7 @@ class Dataset:
     has_means: bool = True  # False for a matrix from a file, whose means are only taken as zero
     is_shared: bool = False  # other processes hold rows too
     finer: Callable[[], "Dataset"] | None = None  # the same in a higher precision
-    fuller_data: Data | None = None  # with the further rows of `Summary.whole_root`
+    fuller_data: Data | None = None  # with more rows, if `data` lacks a part of the derivative
 
     @property
     def shape(self) -> tuple[int | None, int]:

@@ -1,12 +1,20 @@
 """Replace the many rows that share a pattern of gaps by a few with the same likelihood."""
 
+import dataclasses
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax._data.chunks import Chunk, concatenate
+from mvn_jax._data.likelihood import Rows
+from mvn_jax._kernels import linalg
+from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
 
 _FEWEST_REPLACED_ROWS = 64  # of one pattern: fewer do not pay for their summary
 _LEAST_REPLACED_SHARE = 1 / 20  # of all rows: less does not pay for a copy of the rest
+_BLOCK_ROWS_PER_COLUMN = 32  # of which the stand-ins of traced rows leave two
 
 
 def pattern_keys(gaps: np.ndarray) -> np.ndarray:
@@ -31,12 +39,51 @@ def distinct_patterns(gaps: np.ndarray) -> np.ndarray:
 
 def shorten(chunk: Chunk) -> Chunk:
     """With 2 k stand-ins for the rows of each frequent pattern of k observed columns."""
-    rare, frequent = _by_pattern(chunk)
+    rare, frequent = _by_pattern(np.isnan(chunk.values))
     if not frequent:
         return chunk
     stand_ins = [_stand_ins_of_pattern(chunk, rows) for rows in frequent]
     shortened = concatenate([chunk.rows(rare), *stand_ins])
     return shortened._replace(epsilon=chunk.epsilon, columns=chunk.columns)
+
+
+def shorten_traced(rows: Rows, gaps: np.ndarray) -> Rows | None:
+    """The same for centred rows of which only the gaps are known; None if that saves too little.
+
+    Each frequent pattern is cut into blocks of one size, so that one program summarizes them all.
+    The result has no derivative.
+    """
+    leading = 0 if rows.design is None else rows.design.shape[1]
+    width = leading + gaps.shape[1]
+    size, (rare, frequent) = _BLOCK_ROWS_PER_COLUMN * width, _by_pattern(gaps)
+    padded = [np.pad(places, (0, -len(places) % size), constant_values=-1) for places in frequent]
+    blocks = np.concatenate([rare[:0], *padded]).reshape(-1, size)
+    sources = np.concatenate([rare, blocks[:, 0].repeat(2 * width)])
+    if 2 * len(sources) > len(gaps):
+        return None
+
+    rows = jax.lax.stop_gradient(rows)
+    table = rows.values if rows.design is None else jnp.hstack([rows.design, rows.values])
+    stand_ins, shares = _stand_ins_of_blocks(table[blocks], (blocks >= 0) * rows.weights[blocks])
+    order = np.argsort(sources, stable=True)  # which keeps them sorted by their number of gaps
+    table = jnp.concatenate([table[rare], stand_ins])[order]
+    return dataclasses.replace(
+        rows,
+        values=table[:, leading:],
+        weights=jnp.concatenate([rows.weights[rare], shares])[order],
+        mask=~gaps[sources[order]],
+        design=table[:, :leading] if leading else None,
+    )
+
+
+def _stand_ins_of_blocks(blocks: Array, weights: Array) -> tuple[Array, Array]:
+    """2 k rows for each block of k columns, and their weights. QR of [1, x] gives its summary."""
+    k, with_ones = blocks.shape[-1], jnp.pad(blocks, ((0, 0), (0, 0), (1, 0)), constant_values=1)
+    upper = linalg.triangular_root(jnp.sqrt(weights)[..., None] * with_ones).mT
+    upper = upper[:, :, 1:] / jnp.where(upper[:, :1, :1] > 0, upper[:, :1, :1], 1)
+    mean, reach = upper[:, :1], k**0.5 * upper[:, 1:]
+    stand_ins = mean + jnp.concatenate([reach, -reach], axis=1)
+    return stand_ins.reshape(-1, k), (weights.sum(axis=1) / (2 * k)).repeat(2 * k)
 
 
 def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
@@ -49,14 +96,14 @@ def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
     return Chunk(values, np.full(count, summary.n / count), epsilon)
 
 
-def _by_pattern(chunk: Chunk) -> tuple[np.ndarray, list[np.ndarray]]:
+def _by_pattern(gaps: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """The rows of all rare patterns, and those of each frequent one."""
-    keys = pattern_keys(np.isnan(chunk.values))
+    keys = pattern_keys(gaps)
     order = np.argsort(keys, kind="stable" if keys.itemsize <= 2 else None)  # stable is by radix
     keys = keys[order]
     edges = np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
     counts = np.diff(edges)
-    is_frequent = counts > max(4 * chunk.values.shape[1], _FEWEST_REPLACED_ROWS)
+    is_frequent = counts > max(4 * gaps.shape[1], _FEWEST_REPLACED_ROWS)
     if counts[is_frequent].sum() < _LEAST_REPLACED_SHARE * len(keys):
         return order, []
     frequent = [order[edges[group] : edges[group + 1]] for group in np.flatnonzero(is_frequent)]

@@ -22,7 +22,7 @@ from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.devices import DeviceRows
 from mvn_jax._data.likelihood import Rows
 from mvn_jax._data.needs import Needs
-from mvn_jax._data.patterns import distinct_patterns
+from mvn_jax._data.patterns import distinct_patterns, shorten_traced
 from mvn_jax._data.reader import NO_ROWS
 from mvn_jax._data.sources import Source
 from mvn_jax._kernels.blocks import members_in_turn
@@ -87,9 +87,13 @@ class Reweighted(NamedTuple):
         dataset = builders.of_device_rows(rows, needs, dtype, self.rows.epsilon, self.rows.columns)
         assert isinstance(dataset.data, Rows)
         origins = self.order.astype(np.int32) if needs.own_rows(d) else None
+        whole = dataclasses.replace(dataset.data, origins=origins, widths=self.widths)
+        shares_means = self.widths is not None and origins is None
+        shortened = shorten_traced(whole, gaps[self.order]) if shares_means else None
         return dataclasses.replace(
             dataset,
-            data=dataclasses.replace(dataset.data, origins=origins, widths=self.widths),
+            data=shortened or whole,
+            fuller_data=shortened and whole,
             counts=dataset.counts._replace(empty_rows=self._empty_rows()),
             patterns=len(distinct_patterns(gaps)),
             length=n if needs.own_rows(d) else None,

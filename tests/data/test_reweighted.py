@@ -6,6 +6,9 @@ import pytest
 
 import mvn_jax as mvn
 from benchmarks.data import sample, with_gaps
+from mvn_jax._data.prepare import traced_dataset_of
+from mvn_jax._data.sources import Source
+from mvn_jax.covariance import Dense
 from tests.support import assert_close, observed_gradients, observed_logpdf
 
 ROWS = sample(300, 3)
@@ -69,3 +72,20 @@ def test_a_row_of_weight_zero_may_be_so_far_away_that_its_distance_overflows():
     found = in_params(rows, mean, cov, weights=1.0 * IS_REAL, mask=~np.isnan(rows))
     wanted = observed_logpdf(real, mean, cov).sum(), observed_gradients(real, mean, cov)
     assert_close(found, wanted, 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_stand_ins_for_traced_rows_have_their_likelihood():
+    design, weights = sample(3000, 1, seed=1), np.arange(3000) % 4 / 2
+    rows = np.where(weights[:, None] > 0, with_gaps(sample(3000, 3) + design, 0.1), np.inf)
+    needs = mvn.models.unstructured(mean=mvn.Linear(design)).bound(None, float).needs()
+
+    @jax.jit
+    def both(weights):
+        dataset = traced_dataset_of(Source(rows, weights, None, None, design), needs)
+        short, whole = dataset.data, dataset.fuller_data
+        assert len(short.values) < len(whole.values) / 4
+        cov = Dense(np.cov(ROWS.T))
+        return [data.log_likelihood(1 + data.design * ROWS[0], cov) for data in (short, whole)]
+
+    assert_close(*both(weights), 1e-12)

@@ -131,3 +131,10 @@ def test_a_second_derivative_is_right_or_nan():
     np.testing.assert_allclose(ours(rows), curvature(plain_cov)(rows), atol=1e-12)
     assert np.isnan(ours(rows[:, [0, 1, 1]])).all()
     assert np.isnan(ours(rows[:2])).all()
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_whitened_pass_over_folded_rows_ignores_infinity_at_weight_zero():
+    rows, weights = sample(600_000, 2) @ [[1, 1], [0, 1e-4]], np.arange(600_000) % 3
+    spoiled = np.where(weights[:, None] > 0, rows, np.inf)
+    assert_summarizes(jax.jit(mvn.summarize)(spoiled, weights=weights), rows, weights)

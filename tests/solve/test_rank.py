@@ -84,3 +84,8 @@ def test_a_design_for_each_cell_takes_its_share_of_the_rows():
 
     assert [trial(5), trial(20)] == ["no maximum", "converged"]
     assert [trial(20, noise=0), trial(20, noise=1e-9)] == ["no maximum", "precision limit"]
+
+
+def test_a_constant_column_leaves_a_model_in_other_units_without_a_maximum():
+    model = mvn.Model(lambda p: (p[0], mvn.Diagonal(p[1])), (np.zeros(3), np.ones(3)))
+    assert status(normal(150, 3) * [1e-7, 1e7, 0], model) == "no maximum"
