@@ -42,15 +42,15 @@ class Summary(Value):
     columns: Names = static(default=None)
     # What rounding has kept out of the first four fields. It is zero until `merge` runs in JAX.
     lost: Reduction = dataclasses.field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
-    # Zero. It has that part of the derivative of `cov` which a singular root cannot have.
-    remainder: Matrix = dataclasses.field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
+    # A matrix of zeros, with that part of the derivative of `cov` which a singular root lacks.
+    remainder: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        dtype = self.root.dtype
         if self.remainder is None:  # in no memory, and known even under `jit`
-            object.__setattr__(self, "remainder", np.broadcast_to(dtype.type(0), self.root.shape))
+            zero = self.root.dtype.type(0)
+            object.__setattr__(self, "remainder", np.broadcast_to(zero, self.root.shape))
         if self.lost is None:
-            xp = jnp if is_traced(self.root) else np
+            xp, dtype = jnp if is_traced(self.root) else np, self.root.dtype
             zeros = xp.zeros(self.mean.shape, dtype), xp.zeros(self.root.shape, dtype)
             object.__setattr__(self, "lost", Reduction(0.0, *zeros, 0.0))
         super().__post_init__()

@@ -9,7 +9,6 @@ last two terms, in whatever way its structure makes cheapest.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from typing import Any, ClassVar
@@ -131,16 +130,19 @@ class Rows(Data):
         d = self.values.shape[1]
         size = 2 ** int(math.log2(max(_VALUES_IN_A_PART / d, _PART_ROWS_PER_COLUMN * d)))
         are_separable = self.term is None and self.origins is None and self.mask is not None
-        if not are_separable or self.used is None or self.used <= _FEWEST_PARTS * size:
+        used = self.used if isinstance(self.used, np.ndarray | np.integer) else 0
+        if not are_separable or used <= _FEWEST_PARTS * size:
             return [self]
 
         def part(start: int) -> Rows:
-            rows = operator.itemgetter(slice(start, start + size))
-            per_row = jax.tree.map(rows, (self.values, self.weights, self.mask, self.design))
-            used = np.minimum(self.used - start, size, dtype=np.int32)
-            return Rows(self.n, *per_row, used=used, widths=self.widths)
+            values, weights, mask, design = jax.tree.map(
+                lambda per_row: per_row[start : start + size],
+                (self.values, self.weights, self.mask, self.design),
+            )
+            own = np.int32(min(used - start, size))
+            return Rows(self.n, values, weights, mask, design, used=own, widths=self.widths)
 
-        return [part(start) for start in reversed(range(0, self.used, size))]
+        return [part(start) for start in reversed(range(0, used, size))]
 
     def in_order(self, per_observation: Array) -> Array:
         if self.origins is None:

@@ -276,7 +276,7 @@ def _total_distance(
     scores, pull, pivot_pull = found
 
     def with_pivots(sums: Array, of_pivots: Array) -> Array:
-        return sums.at[..., explainer.pivots].add(of_pivots)
+        return jnp.asarray(sums).at[..., explainer.pivots].add(of_pivots)
 
     # With a last score of one, the product also gives the plain sum of the pulls.
     weighted = rows_last(weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1))

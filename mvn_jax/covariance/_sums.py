@@ -8,6 +8,7 @@ from jaxtyping import Float
 from mvn_jax._kernels import linalg
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
+from mvn_jax._runtime.programs import in_place
 from mvn_jax._runtime.types import Array
 
 Factor = Float[Array, "*batch d k"]
@@ -32,6 +33,7 @@ def root_of_sum(factor: Factor, variances: Variances) -> Lower:
     return root @ linalg.cholesky(identity + half + half.mT + of_noise)
 
 
+@in_place
 def whitener_of_sum(factor: Factor, variances: Variances) -> Lower:
     """The inverse of the Cholesky factor, for a small d and a batch of any size."""
     return (_whitener if namespace(factor, variances) is np else _jax_whitener)(factor, variances)
