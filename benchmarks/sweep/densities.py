@@ -25,7 +25,8 @@ def density_job(draw: Draw, gradient: bool) -> Job:
     layout = draw.one("", "", "gaps", "a matrix per row", "mixture" * (not gradient))
     layout = layout if kind in DENSE or layout == "gaps" else ""
     d = draw.columns(1, 48 if layout else 700 if kind in DENSE else 4096)
-    condition = draw.condition(dtype)
+    # No plain formula is right beyond this for a precision that it has to invert.
+    condition = draw.condition("float32" if kind == "precision" and layout else dtype)
     params = _parameters(draw, kind, d, condition)
     d = _dense(kind, params).shape[0] if kind == "Kronecker" else d
     n = draw.rows(10, {"": d, "mixture": d * _COMPONENTS, "gaps": 4 * d * d}.get(layout, 4 * d * d))
@@ -59,7 +60,8 @@ def density_job(draw: Draw, gradient: bool) -> Job:
     peers = {name: bound(reduced(density)) for name, density in densities.items()}
 
     def exact() -> Any:
-        return bound(reduced(next(iter(densities.values())))).func(*in_float64(arguments))
+        density = densities.get("plain JAX") or next(iter(densities.values()))
+        return bound(reduced(density)).func(*in_float64(arguments))
 
     if mask is None and kind != "Kronecker" and (torch := optional("torch")):
         peers["torch"] = _in_torch(torch, kind, gradient, *arguments)

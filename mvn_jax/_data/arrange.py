@@ -151,7 +151,7 @@ def from_device(rows: DeviceRows, *, dtype: DTypeLike) -> tuple[Centred, Counts]
         anchor += cross(fixed, constant(residuals(anchor)))[0] / jnp.where(totals > 0, totals, 1)
 
     design = None if rows.design is None else without_void_rows(rows.design.astype(dtype), weights)
-    data = Rows(weights.sum(), residuals(anchor), weights, mask, design)
+    data = Rows(weights.sum(), _without_far_junk(residuals(anchor), weights), weights, mask, design)
     whole = jax.dtypes.canonicalize_dtype(np.float64)
     counts = Counts(
         rows_used=(weights > 0).sum(dtype=whole),
@@ -159,3 +159,11 @@ def from_device(rows: DeviceRows, *, dtype: DTypeLike) -> tuple[Centred, Counts]
         missing_cells=((weights > 0) * (d - cells)).sum(dtype=whole),
     )
     return Centred(data, anchor), counts
+
+
+def _without_far_junk(residuals: Array, weights: Array) -> Array:
+    """Zero what has the weight zero and, in units of its column, might overflow: 0 x inf is NaN."""
+    sizes, fixed = jnp.abs(constant(residuals)), constant(weights)[:, None]
+    usual = cross(fixed / fixed.sum(), sizes)[0]
+    limit = jnp.where(usual > 0, usual, usual.max()) * jnp.finfo(sizes.dtype).max ** 0.25
+    return jnp.where((fixed == 0) & (sizes > limit), 0, residuals)

@@ -17,6 +17,7 @@ from mvn_jax._runtime.types import Array, Scalar, pytree, static
 
 Sums = tuple[Scalar, Scalar, Scalar]  # of cells, log det and distance, which only ever get added
 
+BLOCKED_WIDTH = 4  # XLA adds up a narrower product in one run, whose roundings pile up
 _SUMMED_WIDTH = 2**13  # XLA adds up longer rows ten times slower than it multiplies them by ones
 _STREAMED_VALUES = 2**20  # in a block that is only added up, which is enough for several threads
 _CACHED_VALUES = 2**17
@@ -133,6 +134,15 @@ def count_by_row(flags: Bool[Array, "n d"]) -> Array:
     # Several times faster than `count_nonzero` along short rows.
     dtype = np.int16 if flags.shape[1] < 2**15 else np.int32
     return np.einsum("ij->i", flags.view(np.uint8), dtype=dtype).astype(np.int64)
+
+
+def product_in_runs(left: Float[Array, "n a"], right: Float[Array, "n b"]) -> Float[Array, "a b"]:
+    """left^T right, in the form that XLA adds up in short runs, however narrow they are."""
+    a, b = left.shape[1], right.shape[1]
+    left, right = (
+        jnp.pad(x, ((0, 0), (0, max(BLOCKED_WIDTH - x.shape[1], 0)))) for x in (left, right)
+    )
+    return (left.T @ right)[:a, :b]
 
 
 @jax.custom_jvp

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from mvn_jax._kernels.blocks import exceeds, over_blocks
+from mvn_jax._kernels.forms import BLOCKED_WIDTH
 from mvn_jax._kernels.gradients import joined
 from mvn_jax._kernels.linalg import NARROW
 from mvn_jax._kernels.sums import Residuals
@@ -22,6 +23,7 @@ Moments = tuple[Array, Array]  # sum w z and sum w z z^T
 
 _REGISTER_BYTES = 64
 _FOLDED_VALUES = 2**15  # fewer are not worth arranging
+_LONGEST_RUN = 256  # rows in a product that is narrower than `BLOCKED_WIDTH`
 _TILED_WIDTH = 56  # from here on, the quarter that tiles skip pays for their smaller products
 
 
@@ -96,7 +98,8 @@ class Layout:
     def fold(self, residuals: Residuals, whitener: Array | None) -> int:
         """How many rows to put side by side."""
         needs_product = whitener is not None and self.d > NARROW
-        if needs_product or not exceeds(residuals.rows.size, _FOLDED_VALUES):
+        is_one_run = 1 < self.d < BLOCKED_WIDTH and exceeds(residuals.rows.shape[0], _LONGEST_RUN)
+        if needs_product or not (is_one_run or exceeds(residuals.rows.size, _FOLDED_VALUES)):
             return 1
         lanes = _REGISTER_BYTES / residuals.mean.dtype.itemsize
         return 2 ** max(0, math.ceil(math.log2(lanes / self.d)))

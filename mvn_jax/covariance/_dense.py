@@ -84,11 +84,14 @@ class Precision(Structure):
         return linalg.invert_lower(linalg.cholesky(backward)[..., ::-1, ::-1].mT)
 
     def prepared(self) -> Structure:
-        return Cholesky(self.scale_tril())
+        return self if self.batch_shape else Cholesky(self.scale_tril())
 
     def terms(self, residuals: Rows) -> Terms:
-        pull = linalg.rows_times(residuals, self.inverse)
-        return -invert(self.inverse)[1], (pull * residuals).sum(axis=-1)
+        distances = (linalg.rows_times(residuals, self.inverse) * residuals).sum(axis=-1)
+        if not self.batch_shape:
+            return -invert(self.inverse)[1], distances
+        log_det, _ = batches.of_matrices(self.inverse, 0 * constant(self.inverse[..., 0]))
+        return -log_det, distances
 
     def pooled(self, rows: Pooled) -> Sums:
         symmetric = (self.inverse + self.inverse.T) / 2

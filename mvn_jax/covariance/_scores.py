@@ -18,10 +18,9 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from mvn_jax._kernels import linalg
-from mvn_jax._kernels.forms import Block, Pace, Sums
+from mvn_jax._kernels.forms import Block, Pace, Sums, product_in_runs
 from mvn_jax._kernels.gradients import with_gradient
 from mvn_jax._kernels.linalg import rows_times
-from mvn_jax._kernels.lists import rows_last
 from mvn_jax._kernels.weights import without_void_rows
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace, plain_rules
@@ -279,10 +278,10 @@ def _total_distance(
         return jnp.asarray(sums).at[..., explainer.pivots].add(of_pivots)
 
     # With a last score of one, the product also gives the plain sum of the pulls.
-    weighted = rows_last(weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1))
-    products = with_pivots(weighted @ pull, weighted @ pivot_pull)
+    weighted = weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1)
+    products = with_pivots(product_in_runs(weighted, pull), product_in_runs(weighted, pivot_pull))
     squares = with_pivots(block.column_sums(pull**2), block.column_sums(pivot_pull**2))
-    by_scores, of_scores = products[:-1], weighted[:-1] @ scores
+    by_scores, of_scores = products[:-1], product_in_runs(weighted, scores)[:-1]
     in_factor = by_scores + (of_scores - by_scores @ explainer.factor) @ gain.T
 
     fixed: Any = None  # stands for a gradient of zero

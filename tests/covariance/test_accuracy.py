@@ -233,3 +233,12 @@ def test_low_rank_with_gaps_resolves_two_columns_that_differ_by_little_noise(noi
             wanted = mvn.reference.logpdf(row[seen], 0 * row[seen], dense[seen][:, seen])
         # Rounding a row moves it by about 1e-7, against noise of the spread noise**0.5.
         assert abs(float(value) - float(wanted)) < 2e-6 / noise**0.5
+
+
+@pytest.mark.parametrize("d", [2, 8])
+def test_equal_roundings_do_not_pile_up_in_a_sum_under_few_factors(d):
+    rows, cov = np.full((100_000, d), 0.37, np.float32), mvn.LowRank(np.ones((d, 1)), np.ones(d))
+    found = jax.value_and_grad(mvn.log_likelihood, 1)(rows, jnp.zeros(d), cov)
+    row, dense = rows[0].astype(float), cov.dense()
+    value = observed_logpdf(row[None], 0 * row, dense)[0]
+    assert_close(found, (len(rows) * value, len(rows) * np.linalg.solve(dense, row)), 3e-5)

@@ -89,3 +89,11 @@ def test_stand_ins_for_traced_rows_have_their_likelihood():
         return [data.log_likelihood(1 + data.design * ROWS[0], cov) for data in (short, whole)]
 
     assert_close(*both(weights), 1e-12)
+
+
+@pytest.mark.slow
+def test_junk_whose_square_overflows_only_in_the_units_of_the_data():
+    real, model = with_gaps(ROWS * 1e-11, 0.1), mvn.models.compound_symmetry()
+    rows = among_junk(real)
+    fit = jax.jit(lambda weights: mvn.fit(rows, model, weights=weights))(WEIGHTS)
+    assert_close(fit.cov, mvn.fit(real, model, weights=WEIGHTS[IS_REAL]).cov, 2e-4)

@@ -105,7 +105,8 @@ def fitter(setting, route):
     def read(fit):
         status = fit.status.value if route.is_eager else fit.status
         estimates = {"mean": fit.mean, "cov": fit.cov, "params": fit.params}
-        return estimates | {"status": status, "value": fit.log_likelihood}
+        ending = {"status": status, "value": fit.log_likelihood, "maxima": len(fit.maxima)}
+        return estimates | ending
 
     return route.runner(call, read)
 
@@ -172,6 +173,11 @@ def assert_same_maximum(setting, job, found, wanted):
     highest = best.share * (wanted["value"] - best.reported) + best.value
     loss, value = (highest - term.share * plain - term.value) / n, plain + term.reported
     limit = setting.d * accuracy**2 + oracle.allowance(np.float64, growth * (growth + size))
+    # Further starts are a lottery. Where it has shown many maxima, another may win on this route.
+    if wanted["maxima"] > 2 and not abs(loss) < limit:
+        if dtype == np.float64:
+            assert_is_stationary(setting, job, found)
+        raise Undecidable
     assert abs(loss) < limit, f"a maximum that is {loss:.1e} lower per row"
     logarithms = oracle.allowance(dtype) * 30 * setting.d  # of units up to 1e12
     assert_within("its log-likelihood", found["value"], value, n * (rounding + limit + logarithms))

@@ -138,3 +138,10 @@ def test_a_whitened_pass_over_folded_rows_ignores_infinity_at_weight_zero():
     rows, weights = sample(600_000, 2) @ [[1, 1], [0, 1e-4]], np.arange(600_000) % 3
     spoiled = np.where(weights[:, None] > 0, rows, np.inf)
     assert_summarizes(jax.jit(mvn.summarize)(spoiled, weights=weights), rows, weights)
+
+
+@pytest.mark.parametrize("d", [2, 3])
+def test_many_equal_roundings_do_not_pile_up_in_few_columns(d):
+    rows = sample(10_000, d).astype(np.float32)
+    rows[0] = 1e8 * (np.arange(d) == 1)  # all other rows then have nearly the same residual
+    assert_summarizes(jax.jit(mvn.summarize)(rows), rows, tolerance=2e-5)
