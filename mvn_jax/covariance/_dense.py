@@ -52,6 +52,9 @@ class Dense(Structure):
     def solve(self, rows: Rows) -> Rows:
         return self._solve(invert(constant(self.matrix))[0], rows)
 
+    def take(self, kept: Indices) -> Structure:
+        return Dense(self.matrix[..., kept, :][..., kept])
+
     def _solve(self, inverse: Array, rows: Rows) -> Rows:
         """Its derivatives cost d^2 for each row. Those of the inverse cost d^3, and more digits."""
         if namespace(self, rows) is not jax.numpy:
