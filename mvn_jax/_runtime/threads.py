@@ -113,7 +113,7 @@ def in_threads(function: Callable[[slice], Result], values: Array) -> list[Resul
 
 def _workers(n: int, d: int) -> int:
     by_work = n * d * max(1, d // 32) // _VALUES_PER_THREAD
-    by_rows = n // d  # a share has to outweigh the d x d result that it adds
+    by_rows = n // (2 * d)  # a share has to outweigh the d x d result that it adds
     by_memory = _MOST_RESULT_VALUES // d**2
     useful = min(by_work, by_rows, by_memory)
     return min(useful, blas_threads()) if useful > 1 else 1
