@@ -10,6 +10,7 @@ from benchmarks.models import Job, table
 
 # rows, columns, share missing, correlation of neighbours
 CASES = [
+    (15_000, 13, 0.15, 0.5),
     (20_000, 20, 0.2, 0.5),
     (5_000, 20, 0.6, 0.95),
     (100_000, 30, 0.1, 0.5),

@@ -124,6 +124,7 @@ JOBS: list[tuple[Any, ...]] = [
     (trial_job, 1000, 10),
     (process_job, 600),
     (growth_job, 20_000, 6),
+    (growth_job, 50_000, 8),
     (intercepts_job, 1000, 10, 3),
 ]
 

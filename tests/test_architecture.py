@@ -69,3 +69,17 @@ def test_no_two_classes_share_a_name():
     nodes = (node for path in PATHS.values() for node in ast.walk(ast.parse(path.read_text())))
     names = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_member_of_a_class_hides_a_name_in_its_annotations():
+    """From Python 3.14 on they are evaluated late, when all the members exist."""
+    hidden = []
+    for module, path in PATHS.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            body = node.body if isinstance(node, ast.ClassDef) else []
+            fields = [part for part in body if isinstance(part, ast.AnnAssign)]
+            members = {part.name for part in body if isinstance(part, ast.FunctionDef)}
+            members |= {field.target.id for field in fields if field.value}
+            names = (part for field in fields for part in ast.walk(field.annotation))
+            hidden += [(module, name.id) for name in names if getattr(name, "id", "") in members]
+    assert hidden == []

@@ -9,6 +9,7 @@ from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
 from mvn_jax._arrays import labels
+from mvn_jax._arrays.labels import Index
 from mvn_jax._arrays.numbers import as_numbers
 from mvn_jax._data.dataset import Dataset
 from mvn_jax._data.likelihood import Data
@@ -33,7 +34,7 @@ class Regression(Mean):
     design: Array | None  # None if the covariates are columns of the data
     intercept: bool = static()
     names: Names = static()
-    index: labels.Index | None = static()
+    index: Index | None = static()
     # `adapted` fills these in: the covariates' averages, the root of their second moments (about
     # those averages if there is an intercept), and the least spread that is more than rounding.
     centre: Vector = None  # type: ignore[assignment]
@@ -240,7 +241,7 @@ class Linear:
         names = self.names or (names if values.ndim == 2 else None)
         values = values if values.dtype.kind == "f" else values.astype(float)
         if values.ndim == 2:
-            return Regression(values, self.intercept, names, labels.Index(index))
+            return Regression(values, self.intercept, names, Index(index))
         if self.intercept:
             values = xp.concatenate([xp.ones_like(values[..., :1]), values], axis=-1)
             names = ("intercept", *(names or range(values.shape[-1] - 1)))
