@@ -22,6 +22,7 @@ from jaxtyping import Bool, Float
 
 from mvn_jax._data.likelihood import Data, Rows
 from mvn_jax._kernels import linalg, rounding
+from mvn_jax._kernels.blocks import sum_shards
 from mvn_jax._runtime import control
 from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.programs import program
@@ -192,7 +193,7 @@ def _whitened(gaussian: GaussianOf, at: Flat, data: Data) -> Callable[[Flat], Fl
         mean, moved = gaussian(params, data)
         if own_rows or len(mean) > 1:
             mean = mean if data.mask is None else jnp.where(data.mask, mean, 0)
-            most = len(shares) if own_rows else max(_SKETCHED_ROWS, 4 * len(at))
+            most = len(shares) if own_rows else max(_SKETCHED_ROWS, _SKETCH // d, 4 * len(at))
             mean = _folded(shares * mean, most)
         in_cov = times_root(moved.solve(probes)) * (shares if own_rows else 1) / math.sqrt(2)
         # Folded together, the two would seem related, and a step in one would disturb the other.
@@ -206,11 +207,14 @@ def _folded(rows: Array, most: int) -> Array:
     """At most so many sums of rows with random signs. They keep lengths and angles, roughly."""
     if len(rows) <= most:
         return rows
-    signed = (rows.T * _signs(rows.shape[:1])).T
-    padded = jnp.pad(signed, [(0, -len(rows) % most)] + [(0, 0)] * (rows.ndim - 1))
-    layers = padded.reshape(-1, most, *rows.shape[1:])
-    ones = lax.optimization_barrier(jnp.ones(len(layers), rows.dtype))  # XLA's sum is far slower
-    return jnp.tensordot(ones, layers, 1)
+
+    def on_shard(signed: Array, _: None) -> Array:
+        padded = jnp.pad(signed, [(0, -len(signed) % most)] + [(0, 0)] * (signed.ndim - 1))
+        layers = padded.reshape(-1, most, *signed.shape[1:])
+        ones = lax.optimization_barrier(jnp.ones(len(layers), rows.dtype))  # XLA's sum is slower
+        return jnp.tensordot(ones, layers, 1)
+
+    return sum_shards(on_shard, (rows.T * _signs(rows.shape[:1])).T, None)
 
 
 @program

@@ -188,7 +188,8 @@ def _covariates(data: Data, standardized_mean: Float[Array, "#m k"]) -> Float[Ar
     else:
         covariates = data.ones * xp.ones_like(data.values[:, :1])
         if len(standardized_mean) > 1:  # with no design for all columns, their means stand in
-            covariates = xp.concatenate([covariates, standardized_mean], axis=1)
+            means = standardized_mean + 0 * covariates  # in this way they lie where the rows do
+            covariates = xp.concatenate([covariates, means], axis=1)
     return covariates / (_ROUNDINGS_IN_A_COVARIATE * rounding.epsilon(covariates.dtype))
 
 

@@ -42,6 +42,15 @@ def check_rows_stay(kind):
     return rows
 
 
+def check_a_model_with_a_mean_for_each_row():
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
+    model = mvn.Model(lambda p: (DESIGN @ p[:2], p[2] ** 2), np.ones(3))
+    rows = np.nan_to_num(ROWS)
+    sharded = jax.device_put(rows, NamedSharding(mesh, PartitionSpec("rows")))
+    found = jax.jit(lambda rows: mvn.fit(rows, model).params)(sharded)
+    assert_close(found, mvn.fit(rows, model).params, 1e-4)
+
+
 def check_float32_goes_on_in_float64(sharding):
     """As on an accelerator."""
     placement.precisions = lambda array: [np.float32, np.float64]
@@ -82,6 +91,7 @@ if __name__ == "__main__":
     check_results_come_back_on_the_device_of_the_data()
     check_rows_stay(AxisType.Explicit)
     sharded = check_rows_stay(AxisType.Auto)
+    check_a_model_with_a_mean_for_each_row()
     check_shard_map()
     check_float32_goes_on_in_float64(sharded.sharding)
     print("checked")
