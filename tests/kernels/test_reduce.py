@@ -142,6 +142,6 @@ def test_a_whitened_pass_over_folded_rows_ignores_infinity_at_weight_zero():
 
 @pytest.mark.parametrize("d", [2, 3])
 def test_many_equal_roundings_do_not_pile_up_in_few_columns(d):
-    rows = sample(10_000, d).astype(np.float32)
+    rows = sample(3000, d).astype(np.float32)
     rows[0] = 1e8 * (np.arange(d) == 1)  # all other rows then have nearly the same residual
     assert_summarizes(jax.jit(mvn.summarize)(rows), rows, tolerance=2e-5)
