@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import threading
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
@@ -105,9 +106,13 @@ def test_standard_input_can_be_read_twice_and_leaves_nothing(tmp_path, monkeypat
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     piped = io.BytesIO(gzip.compress(ABC.replace(",", ";").encode()))
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=piped))
+    earlier = set(threading.enumerate())
     table, values = read("-")
     assert_array_equal(next(table.pieces()).values, values)
     del table
+    gc.collect()
+    for thread in set(threading.enumerate()) - earlier:  # one that reads ahead holds the file
+        thread.join(10)
     gc.collect()
     assert not list(tmp_path.iterdir())
 
