@@ -4,6 +4,7 @@ Each function takes a `Setting`, and gives the function that draws one case and 
 """
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -134,7 +135,8 @@ def gradient(setting):
         )
         limit = weights @ density_limits(setting, gaussian, distances)
         assert_within("the value", value, weights @ densities, limit)
-        assert_within("the gradient in mean", in_mean, in_means.sum(0), relative * in_mean_terms)
+        exact_sums = [math.fsum(column) for column in in_means.T]  # NumPy's drift down a column
+        assert_within("the gradient in mean", in_mean, exact_sums, relative * in_mean_terms)
         for name, wanted in structure.pull_back(in_cov, **gaussian.arrays).items():
             limit = relative * terms[name]
             assert_within(f"the gradient in {name}", in_arrays[name], wanted, limit)

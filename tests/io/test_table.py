@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import threading
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
