@@ -28,6 +28,7 @@ KINDS = [
     fits.model_job,
     fits.model_job,
 ]
+_PLAIN_WIN = 30  # a ratio that no noise explains
 _NOTICEABLE = 0.02  # seconds; a job is long if either side takes so much
 
 
@@ -68,15 +69,15 @@ def measure(job: Job, budget: float) -> Record:
     ran = {}
     for name, run in job.peers.items():
         with peers.tolerated(name):
-            ran |= {name: found} if (found := run(budget)) else {}
+            if found := run(budget):
+                ran[name] = found
     right = {name: found for name, found in ran.items() if job.counts(found.result, ours.result)}
     rivals = right or ran
     peer = min(rivals, key=lambda name: rivals[name].seconds)
-    # Once more each, unless the race is plain, so that a slow spell of the machine hits both sides.
-    sides = [(job.ours, ours), (job.peers[peer], rivals[peer])]
-    is_close = rivals[peer].seconds < 30 * ours.seconds
-    again = [(is_close and run(budget)) or first for run, first in sides]
-    own, theirs = min(ours.seconds, again[0].seconds), min(rivals[peer].seconds, again[1].seconds)
+    own, theirs = ours.seconds, rivals[peer].seconds
+    if theirs < _PLAIN_WIN * own:  # once more each, so that a slow spell hits both sides
+        own = min(own, (job.ours(budget) or ours).seconds)
+        theirs = min(theirs, (job.peers[peer](budget) or rivals[peer]).seconds)
     their_first = min(found.first_call for found in rivals.values())
     return Record(
         job.call, job.details, own, peer, theirs, bool(right), ours.first_call, their_first

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mvn_jax._data.chunks import Chunk, concatenate
 from mvn_jax._data.likelihood import Rows
 from mvn_jax._kernels import linalg
+from mvn_jax._runtime.modes import constant
 from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
 
@@ -62,7 +62,7 @@ def shorten_traced(rows: Rows, gaps: np.ndarray) -> Rows | None:
     if 2 * len(sources) > len(gaps):
         return None
 
-    rows = jax.lax.stop_gradient(rows)
+    rows = constant(rows)
     table = rows.values if rows.design is None else jnp.hstack([rows.design, rows.values])
     stand_ins, shares = _stand_ins_of_blocks(table[blocks], (blocks >= 0) * rows.weights[blocks])
     order = np.argsort(sources, stable=True)  # which keeps them sorted by their number of gaps

@@ -93,7 +93,7 @@ class Reweighted(NamedTuple):
         return dataclasses.replace(
             dataset,
             data=shortened or whole,
-            fuller_data=shortened and whole,
+            fuller_data=None if shortened is None else whole,
             counts=dataset.counts._replace(empty_rows=self._empty_rows()),
             patterns=len(distinct_patterns(gaps)),
             length=n if needs.own_rows(d) else None,
