@@ -189,7 +189,9 @@ def _evaluate(course: _Course, last: _Turn, loss: _Loss) -> _Turn:
     usual_tolerance = rounding.default_tolerance(noise, dtype)
     tolerance = jnp.where(limits.tolerance < 0, usual_tolerance, limits.tolerance)
 
-    is_lost_in_rounding = jnp.abs(last.pending).max() <= rounding.epsilon(dtype)
+    length = jnp.abs(last.pending).max()
+    is_halved_to_noise = (last.halvings > 0) & (length <= noise)  # and then taken by chance
+    is_lost_in_rounding = is_halved_to_noise | (length <= rounding.epsilon(dtype))
     is_at_floor = norm <= rounding.gradient_floor(noise, dtype)
     is_polishing = limits.polish & (norm <= tolerance)
     gains_nothing = norm >= before.best_norm / 2
