@@ -235,10 +235,12 @@ def _outer_jvp(
 def _factorize(matrix: Packed, right: Array) -> Solved:
     xp = namespace(matrix, right)
     root = linalg.cholesky(xp.moveaxis(unpacked(matrix), -1, 0))
-    inverse = linalg.times_transpose(linalg.invert_lower(root).mT)
-    solution = linalg.rows_times(right.T, inverse).T
-    packed = xp.moveaxis(inverse, 0, -1)[np.tril_indices(len(right))]
-    return Solved(linalg.log_det_of_root(root), (solution * right).sum(axis=0), solution, packed)
+    whitener = linalg.invert_lower(root)
+    # In two steps, as a product with A^-1 would leave large errors where A is the stiffest.
+    whitened = linalg.rows_times(right.T, whitener.mT)
+    solution = linalg.rows_times(whitened, whitener).T
+    inverse = xp.moveaxis(linalg.times_transpose(whitener.mT), 0, -1)[np.tril_indices(len(right))]
+    return Solved(linalg.log_det_of_root(root), linalg.squared_norms(whitened), solution, inverse)
 
 
 def _row(table: Array, index: Array | int) -> Array:

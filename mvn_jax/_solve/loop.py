@@ -29,6 +29,7 @@ from mvn_jax._status import Status
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover
 _MOST_HALVINGS = 60  # after which a step is below the rounding of any parameter
 _ROUNDINGS_IN_A_VALUE = 8
+_PILED_UP = 1000  # times as many, at worst
 _ALL_BUT_SINGULAR = 0.01  # from where a climb can reach a matrix that has no coordinates
 _MISLED = 3  # halvings of one step
 _QUICK = 0.7  # of the gradient, left after a step
@@ -218,11 +219,14 @@ def _accept(course: _Course, last: _Turn, trial: _Turn) -> Scalar:
     if not course.optimizer.is_ours:
         return _is_finite(trial.progress)
     change = trial.progress.value - last.progress.value
-    # Where rounding hides the change in the value, the slopes at both ends still show it.
-    is_hidden = jnp.abs(change) <= _value_noise(last.progress, course.data)
-    by_slopes = (last.gradient + trial.gradient) @ last.pending / 2
+    slopes = jnp.stack([last.gradient, trial.gradient]) @ last.pending  # at both ends of the step
+    # Where rounding hides the change in the value, the slopes still show it. They also tell when
+    # a change can only be rounding, which in a long sum of equal terms is far above the usual.
+    noise = _value_noise(last.progress, course.data)
+    is_level = jnp.abs(slopes).max() <= noise
+    is_hidden = jnp.abs(change) <= noise * jnp.where(is_level, _PILED_UP, 1)
     noise_in_slopes = last.progress.noise * jnp.abs(last.pending).sum()
-    is_downhill = jnp.where(is_hidden, by_slopes <= noise_in_slopes, change < 0)
+    is_downhill = jnp.where(is_hidden, slopes.mean() <= noise_in_slopes, change < 0)
     return _is_finite(trial.progress) & (last.is_first | is_downhill)
 
 

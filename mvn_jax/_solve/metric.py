@@ -55,8 +55,10 @@ def is_cheap(size: int, values: int) -> bool:
     return size <= _ALWAYS_EXACT or size * max(values, size * size / 16) <= _EXACT_WORK
 
 
-def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: float) -> Coordinates:
-    """`eps` is the rounding error of `gaussian`."""
+def coordinates(
+    gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: float, null: float = _NULL
+) -> Coordinates:
+    """`eps` is the rounding error of `gaussian`. Within `null` of those, J counts as singular."""
     units, changes, bend = _measured(gaussian, at, data, exact)
     xp, information = namespace(at, changes), linalg.squared_norms(changes)
     extra = xp.maximum(bend - _BEND_DOMINATES * information, 0)
@@ -76,7 +78,7 @@ def coordinates(gaussian: GaussianOf, at: Flat, data: Data, exact: bool, eps: fl
     root = linalg.triangular_root(xp.where(xp.isfinite(rows), rows, 0))
     axes, strengths, _ = linalg.thin_svd(root)
     # Directions that the data cannot tell apart keep their length, and the Hessian finds them.
-    lengths = 1 / xp.where(strengths > _NULL * eps, strengths, 1)
+    lengths = 1 / xp.where(strengths > null * eps, strengths, 1)
 
     def shorten(lengths: Array) -> Array:
         directions = (axes * lengths).T * (units * scale)
@@ -119,11 +121,12 @@ def _measured(gaussian: GaussianOf, at: Flat, data: Data, exact: bool) -> _Measu
 
 
 def of_covariance(
-    covariance_of: Callable[[Flat], Structure], at: Flat, d: int, exact: bool
+    covariance_of: Callable[[Flat], Structure], at: Flat, d: int, exact: bool, null: float = _NULL
 ) -> Coordinates:
     """For the parameters of a covariance alone, as one complete row sees them."""
     row = Rows(at.dtype.type(1), np.zeros((1, d), at.dtype), np.ones(1, at.dtype))
-    return coordinates(Partial(_centred, covariance_of), at, row, exact, rounding.epsilon(at.dtype))
+    eps = rounding.epsilon(at.dtype)
+    return coordinates(Partial(_centred, covariance_of), at, row, exact, eps, null)
 
 
 def _centred(

@@ -21,7 +21,7 @@ from mvn_jax.models._patterns import Pattern
 
 _BLUR = 0.02  # of the correlations toward the identity, so that they have an inverse
 _SHRINK = 0.85  # of the edges of a start, at each try
-_ABOVE_RIDGE = 30  # times the ridge, a pivot of the information is more than rounding
+_ABOVE_RIDGE = 30  # times the ridge, an eigenvalue of the information is more than rounding
 _EXACT_PER_COLUMN = 5  # parameters, up to which factoring their information costs a few steps
 
 
@@ -54,7 +54,8 @@ class Graphical(Family):
     def frame(self, params: Flat, marginals: Marginals) -> Frame:
         """The information of the entries ij and kl is S_ik S_jl + S_il S_jk, halved if i = j."""
         xp, (i, j), d = namespace(params), self._pairs(), len(marginals.share)
-        cov = self.covariance(d)(params).dense()
+        covariance_of = self.covariance(d)
+        cov = covariance_of(params).dense()
         spread = xp.sqrt(linalg.diagonal(cov))
         corr, own = cov / xp.outer(spread, spread), np.where(i == j, 2, 1).astype(params.dtype)
         norms = xp.sqrt(1 + corr[i, j] ** 2)
@@ -64,11 +65,13 @@ class Graphical(Family):
             information = (first[i] * second[j] + first[j] * second[i]) / norms[:, None]
             ridge = 8 * len(params) * rounding.epsilon(params.dtype)
             root = linalg.cholesky(information + ridge * xp.eye(len(params), dtype=params.dtype))
+            whitener = linalg.invert_lower(root)
             # The information squares the condition number. Where that shows, use its root.
+            # Every direction moves K, so even the weakest is no null one.
             basis = control.when(
-                ~(linalg.diagonal(root).min() ** 2 > _ABOVE_RIDGE * ridge),
-                lambda _: metric.of_covariance(self.covariance(d), params, d, exact=True).basis,
-                basis[:, None] * linalg.invert_lower(root).T,
+                ~(linalg.squared_norms(whitener).max() * ridge < 1 / _ABOVE_RIDGE),
+                lambda _: metric.of_covariance(covariance_of, params, d, exact=True, null=0).basis,
+                basis[:, None] * whitener.T,
             )
         return Frame(Partial(metric.shift, basis), np.ones(len(params), np.int8), metric.RADIUS)
 

@@ -2,11 +2,9 @@
 
 import itertools
 
-import numpy as np
 import pytest
 
-import mvn_jax as mvn
-from tests.differential import families, fits, routes
+from tests.differential import routes
 from tests.differential.settings import CALLS, draw_setting, run_cases
 
 
@@ -37,18 +35,6 @@ def test_an_eager_route(call):
 @pytest.mark.parametrize("call", [call for call in CALLS if call != "stream"])
 def test_a_traced_route(call):
     assert_right(first_seed(call, is_eager=False))
-
-
-@pytest.mark.slow
-def test_steps_that_are_halved_to_noise_do_not_go_on_for_ever():
-    """Near the singular matrix, each step of this fit is taken only after some 50 halvings."""
-    seed, case = 85532012, 9
-    setting = draw_setting(seed)
-    sample = fits.draw_job(np.random.default_rng([seed, case]), setting).sample
-    model = families.FAMILIES["kronecker"].model(setting.d, None)
-    with routes.kernels(setting.lowered, False):
-        fit = mvn.fit(sample.rows, model, mask=sample.mask, starts=1, max_steps=200, throw=False)
-    assert fit.status == mvn.Status.NO_MAXIMUM
 
 
 def test_every_threshold_that_is_lowered_exists():

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.data import sample, scale_tril, with_gaps
 from mvn_jax._data.likelihood import log_density
-from mvn_jax._kernels import gaps
+from mvn_jax._kernels import gaps, lists
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax.covariance import Cholesky, Dense, _passes
 from tests.support import assert_close, observed_gradients
@@ -61,3 +61,13 @@ def test_the_plan_covers_every_row_and_suits_similar_data(n, d, share):
         assert lengths[-1] <= abs(widths[-1]) and len(widths) <= 3
         plans.add(widths)
     assert len(plans) == 1
+
+
+@pytest.mark.parametrize("width", [8, lists._SWEPT_SIZE + 1])
+def test_the_filled_gaps_have_the_least_distance_where_one_direction_is_stiff(width):
+    random = np.random.default_rng(0)
+    stiff, wanted = 1e5 * random.standard_normal(width), random.standard_normal(width)
+    matrix = np.eye(width) + np.outer(stiff, stiff)
+    packed, right = matrix[np.tril_indices(width)], matrix @ wanted
+    error = lists.solve(packed[:, None], right[:, None]).solution[:, 0] - wanted
+    assert error @ error + (stiff @ error) ** 2 < 1e-5

@@ -1,6 +1,9 @@
 """Models near a singular covariance: they reach the maximum, or say why there is none."""
 
+from typing import NamedTuple
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -47,6 +50,50 @@ def test_where_there_is_no_maximum_more_steps_are_not_the_advice():
     for pair in rows[:12].reshape(6, 2, 6):
         with pytest.raises(mvn.NoMaximumError, match="singular"):
             mvn.fit(pair, models.factor(np.repeat(np.eye(2, dtype=bool), 3, axis=0)))
+
+
+def one_hot(n, d, seed):
+    return np.eye(d)[np.random.default_rng(seed).integers(0, d, n)]
+
+
+@pytest.mark.parametrize("d, seed", [(3, 4), (8, 2)])
+def test_a_precision_that_grows_without_end_is_no_maximum(d, seed):
+    """The direction in which it grows has less information than rounding leaves of the others."""
+    fit = mvn.fit(one_hot(200, d, seed), models.graphical(lags(d) > 0), max_steps=150, throw=False)
+    assert fit.status == "no maximum"
+
+
+class Jittery(NamedTuple):
+    """A diagonal covariance whose log det has errors of this size, but the right slopes."""
+
+    logs: jax.Array
+    error: jax.Array
+
+    def distances(self, residuals):
+        return (residuals**2 * jnp.exp(-self.logs)).sum(axis=-1)
+
+    def log_det(self):
+        jitter = self.error * jnp.sin(1e17 * self.logs).mean()
+        return self.logs.sum() + jax.lax.stop_gradient(jitter)
+
+    def dense(self):
+        return jnp.diag(jnp.exp(self.logs))
+
+
+def fit_with_jitter(rows, error):
+    model = mvn.Model(lambda logs: (0.0, Jittery(logs, error)), np.ones(rows.shape[1]))
+    return mvn.fit(rows, model, starts=1, max_steps=500, throw=False)
+
+
+def test_a_value_with_more_rounding_than_usual_still_leads_to_the_maximum():
+    rows = autoregressive(50, 3, 0.3)
+    fit = fit_with_jitter(rows, 1e-11)
+    assert fit.converged
+    assert np.diag(fit.cov) == pytest.approx((rows**2).mean(axis=0), rel=1e-9)
+
+
+def test_steps_that_are_taken_only_by_chance_end_in_a_stall():
+    assert fit_with_jitter(1e6 * autoregressive(50, 3, 0.3), 1e-2).status == "stalled"
 
 
 def test_a_column_with_as_many_values_as_coefficients_is_named():
