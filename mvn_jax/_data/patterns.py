@@ -8,7 +8,7 @@ import numpy as np
 from mvn_jax._data.chunks import Chunk, concatenate
 from mvn_jax._data.likelihood import Rows
 from mvn_jax._kernels import linalg
-from mvn_jax._runtime.modes import constant
+from mvn_jax._runtime.modes import constant, namespace
 from mvn_jax._runtime.types import Array
 from mvn_jax._summary import Summary
 
@@ -81,19 +81,23 @@ def _stand_ins_of_blocks(blocks: Array, weights: Array) -> tuple[Array, Array]:
     k, with_ones = blocks.shape[-1], jnp.pad(blocks, ((0, 0), (0, 0), (1, 0)), constant_values=1)
     upper = linalg.triangular_root(jnp.sqrt(weights)[..., None] * with_ones).mT
     upper = upper[:, :, 1:] / jnp.where(upper[:, :1, :1] > 0, upper[:, :1, :1], 1)
-    mean, reach = upper[:, :1], k**0.5 * upper[:, 1:]
-    stand_ins = mean + jnp.concatenate([reach, -reach], axis=1)
+    stand_ins = _around(upper[:, 0], upper[:, 1:].mT)
     return stand_ins.reshape(-1, k), (weights.sum(axis=1) / (2 * k)).repeat(2 * k)
 
 
 def stand_in_rows(summary: Summary, observed: np.ndarray) -> Chunk:
     """2 k weighted rows, in the k observed columns, that have exactly this summary."""
     count = 2 * len(summary.mean)
-    reach = np.sqrt(count / 2) * summary.root.T
     values, epsilon = np.full((count, len(observed)), np.nan), np.zeros(len(observed))
-    values[:, observed] = summary.mean + np.concatenate([reach, -reach])
+    values[:, observed] = _around(summary.mean, summary.root)
     epsilon[observed] = summary.epsilon
     return Chunk(values, np.full(count, summary.n / count), epsilon)
+
+
+def _around(mean: Array, root: Array) -> Array:
+    """2 k rows (..., 2 k, k) that have this mean, and this root of their covariance."""
+    reach = mean.shape[-1] ** 0.5 * root.mT
+    return mean[..., None, :] + namespace(mean, root).concatenate([reach, -reach], axis=-2)
 
 
 def _by_pattern(gaps: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

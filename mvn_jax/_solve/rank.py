@@ -27,6 +27,7 @@ from mvn_jax.models._base import Bound
 
 _ROUNDING_ONLY = 2  # a spread of less than this, in units of the rounding, is none
 _ROUNDINGS_IN_A_COVARIATE = 4
+_AT_SUSPECTS, _AT_ALL_COLUMNS, _AT_INVOLVED = range(3)  # the looks at rows with gaps, in order
 
 
 def judged(end: Progress, model: Bound, data: Data, *, is_ours: bool) -> Scalar:
@@ -103,20 +104,26 @@ def _are_collinear(
         return examine(*suspects).is_singular
     xp, mask = namespace(mean, data, stored, growth), data.mask
 
+    # The three looks are turns of one loop, so that `_examine` is compiled only once.
     def is_open(state: tuple[Scalar, _Finding]) -> Scalar:
-        turns, found = state
+        look, found = state
         has_lead = found.is_singular & ~found.are_too_few
-        return (turns == 0) | ((turns == 1) & ~found.is_singular) | ((turns == 2) & has_lead)
+        return (
+            (look == _AT_SUSPECTS)
+            | ((look == _AT_ALL_COLUMNS) & ~found.is_singular)
+            | ((look == _AT_INVOLVED) & has_lead)
+        )
 
-    def turn(state: tuple[Scalar, _Finding]) -> tuple[Scalar, _Finding]:
-        turns, last = state
-        columns = last.involved | (turns == 1)
+    def take(state: tuple[Scalar, _Finding]) -> tuple[Scalar, _Finding]:
+        look, last = state
+        columns = last.involved | (look == _AT_ALL_COLUMNS)
         rows = (mask | ~columns).all(axis=1) & (data.weights != 0)
-        return turns + 1, examine(*control.choose(turns == 0, suspects, (columns, rows)))
+        return look + 1, examine(*control.choose(look == _AT_SUSPECTS, suspects, (columns, rows)))
 
     nothing = _Finding(np.False_, np.False_, xp.zeros_like(suspects[0]))
-    turns, found = control.repeat(is_open, turn, (np.int32(0), nothing))
-    return found.is_singular & ((turns == 1) | ~found.are_too_few)
+    following, found = control.repeat(is_open, take, (np.int32(_AT_SUSPECTS), nothing))
+    is_of_suspects = following == _AT_SUSPECTS + 1
+    return found.is_singular & (is_of_suspects | ~found.are_too_few)
 
 
 def _examine(

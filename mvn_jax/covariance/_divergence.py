@@ -16,6 +16,7 @@ from mvn_jax.covariance._dense import Dense
 from mvn_jax.covariance._diagonal import Diagonal, reciprocal_and_log
 from mvn_jax.covariance._kronecker import Kronecker
 from mvn_jax.covariance._low_rank import LowRank
+from mvn_jax.covariance._scores import Explainer, Pivoted
 
 Batch = Float[Array, "*batch"]
 Matrices = Float[Array, "*batch d d"]
@@ -127,10 +128,13 @@ def _of_low_ranks(ours: LowRank, theirs: LowRank) -> Batch:
     """tr(T^-1 (S - T)) less the change in log det, both from the change in the parameters."""
     xp = namespace(ours, theirs)
     ours, theirs = jax.tree.map(_rounded, (ours, theirs))
-    trace = ((ours.variances - theirs.variances) * theirs.inverse_diagonal()).sum(axis=-1)
-    trace = trace + theirs.trace_between(ours.factor - theirs.factor, ours.factor + theirs.factor)
-    plain = trace - (ours.log_det() - theirs.log_det())
-    is_near, change = _small_log_det_change(*constant((ours, theirs)))
+    pivoted = theirs.pivoted()
+    explainer = pivoted.explainer(None)
+    of_noise = ((ours.variances - theirs.variances) * explainer.inverse_diagonal()).sum(axis=-1)
+    of_factors = explainer.trace_between(ours.factor - theirs.factor, ours.factor + theirs.factor)
+    trace = of_noise + of_factors
+    plain = trace - (ours.log_det() - explainer.log_determinant)
+    is_near, change = _small_log_det_change(*constant((ours, theirs, pivoted, explainer)))
     value = constant(xp.where(is_near, trace - change, plain))
     return _not_negative(value + (plain - constant(plain)))  # the plain slopes are good enough
 
@@ -144,14 +148,16 @@ def _rounded(array: Array) -> Array:
     return xp.where(xp.isfinite(array), array, xp.nan)
 
 
-def _small_log_det_change(ours: LowRank, theirs: LowRank) -> tuple[Array, Batch]:
+def _small_log_det_change(
+    ours: LowRank, theirs: LowRank, pivoted: Pivoted, explainer: Explainer
+) -> tuple[Array, Batch]:
     """Whether the two are near enough for this, and log det S - log det T.
 
     A log det has three parts: that of the noise outside the pivots, that of what those columns tell
     about the factors, and that of the pivots given those. Each is compared with its counterpart.
+    `pivoted` and `explainer` are of theirs.
     """
-    xp, pivoted = namespace(ours, theirs), theirs.pivoted()
-    explainer, is_pivot = pivoted.explainer(None), pivoted.precisions == 0
+    xp, is_pivot = namespace(ours, theirs), pivoted.precisions == 0
     has_noise = is_pivot | (ours.variances > 0)
     own = xp.where(is_pivot | ~has_noise, 1, ours.variances)
     logs = _log_ratio(own, xp.where(is_pivot, 1, theirs.variances))

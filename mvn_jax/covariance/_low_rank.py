@@ -20,7 +20,6 @@ from mvn_jax.covariance._base import (
     Rows,
     Structure,
     Terms,
-    with_batch_axis,
 )
 from mvn_jax.covariance._scores import ForCompleteRows, ForGaps, Pivoted
 from mvn_jax.covariance._sums import root_of_sum
@@ -85,12 +84,7 @@ class LowRank(Marginalizing):
         return LowRank(self.factor / unit, self.variances / unit**2)
 
     def inverse_diagonal(self) -> Array:
-        explainer = self.pivoted().explainer(None)
-        leverages = explainer.precisions * explainer.common_variances()
-        of_pivots = explainer.in_columns(linalg.squared_norms(explainer.pivot_whitener.mT))
-        found = explainer.precisions * (1 - leverages) + of_pivots
-        least = constant(1 / self.diagonal())  # which rounding may cross
-        return namespace(found).where(found < least / 2, least, found)
+        return self.pivoted().explainer(None).inverse_diagonal()
 
     def times(self, rows: Rows) -> Rows:
         return rows_times(rows_times(rows, self.factor), self.factor.mT) + rows * self.variances
@@ -100,18 +94,13 @@ class LowRank(Marginalizing):
         found = explainer.explain(rows)
         return found.pull + explainer.in_columns(found.pivot_pull)
 
-    def trace_between(self, left: Array, right: Array) -> Float[Array, "*batch"]:
-        """tr(left^T S^-1 right) for matrices (*batch, d, k), as accurate as a distance."""
-        explainer = self.map_batch(with_batch_axis).pivoted().explainer(None)
-        return explainer.inner(explainer.explain(left.mT), explainer.explain(right.mT)).sum(axis=-1)
-
     def root(self) -> RowMap:
-        return Partial(_times_root, *self.principal_axes())
+        return Partial(_times_root, *self.principal_axes(self.inverse_diagonal()))
 
-    def principal_axes(self) -> tuple[Array, Array, Array]:
+    def principal_axes(self, inverse_diagonal: Array) -> tuple[Array, Array, Array]:
         """The noise's spread D, and D^-1 F = Q diag(s) V^T as Q and s. A zero in D is raised."""
         xp = namespace(self)
-        floor = rounding.epsilon(self.factor.dtype) ** 0.5 / self.inverse_diagonal()
+        floor = rounding.epsilon(self.factor.dtype) ** 0.5 / inverse_diagonal
         spread = xp.sqrt(xp.maximum(self.variances, floor))
         axes, strengths, _ = linalg.thin_svd(self.factor / spread[..., None])
         return spread, axes, strengths

@@ -175,6 +175,21 @@ class Explainer:
         kept = self.whitener - self.loadings.mT @ from_pivots
         return from_others @ kept + self.selector().mT @ from_pivots
 
+    def inverse_diagonal(self) -> Float[Array, "*batch d"]:
+        leverages = self.precisions * self.common_variances()
+        of_pivots = self.in_columns(linalg.squared_norms(self.pivot_whitener.mT))
+        found = self.precisions * (1 - leverages) + of_pivots
+        variances = linalg.squared_norms(self.factor) + self.variances
+        least = constant(1 / variances)  # which rounding may cross
+        return namespace(found).where(found < least / 2, least, found)
+
+    def trace_between(self, left: Array, right: Array) -> Float[Array, "*batch"]:
+        """tr(left^T S^-1 right) for matrices (*batch, d, k), as accurate as a distance."""
+        xp = namespace(self, left, right)
+        shape = jnp.broadcast_shapes(left.shape, right.shape, self.factor.shape)
+        columns = (xp.moveaxis(xp.broadcast_to(side, shape), -1, 0) for side in (left, right))
+        return self.inner(*map(self.explain, columns)).sum(axis=0)
+
     def common_variances(self) -> Array:
         """Of F z, given all columns."""
         explained = self.pivot_whitener @ self.loadings @ self.whitener

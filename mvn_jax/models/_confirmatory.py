@@ -82,7 +82,7 @@ class Confirmatory(Factored):
         mirror = along + largest * xp.sign(along)
         mirror = mirror / linalg.row_norms(mirror.T)
 
-        unique_units, boundary = unique_frame(covariance)
+        unique_units, boundary = unique_frame(covariance.variances, precisions)
         singular = spreads[-1:] ** 2 < max(1e-10, 100 * eps)
         free = (
             (pattern & ~largest).astype(np.int8),

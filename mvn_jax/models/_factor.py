@@ -78,7 +78,8 @@ class Exploratory(Factored):
         xp, (loadings, unique), k = namespace(params), params, self.k
         d, columns = loadings.shape
         covariance = LowRank(loadings[:, :k], unique**2)
-        spread, axes, strengths = covariance.principal_axes()
+        precisions = covariance.inverse_diagonal()
+        spread, axes, strengths = covariance.principal_axes(precisions)
         left, _, right = linalg.thin_svd(axes.T @ (covariance.factor / spread[:, None]))
         turn = left @ right  # from the factors to their principal axes
         reliabilities = strengths**2 / (1 + strengths**2)
@@ -99,7 +100,7 @@ class Exploratory(Factored):
         mirror, weights = padded(mirror, d), padded(weights, columns)
         steps = _LoadingSteps(halves, inner, mirror, weights, spread, padded(outer, columns))
 
-        units, boundary = unique_frame(covariance)
+        units, boundary = unique_frame(covariance.variances, precisions)
         free = np.tri(d, columns, dtype=np.int8) * (np.arange(columns) < k)
         return Frame(Partial(_move, steps, units), (free, np.ones(d, np.int8)), RADIUS, boundary)
 
@@ -170,10 +171,9 @@ def covariance_of(params: Factors) -> Structure:
     return CoarseCholesky(linalg.triangular_root(rows))
 
 
-def unique_frame(covariance: LowRank) -> tuple[Vector, Array]:
-    """The units in which each s steps, and whether it has run to zero."""
-    precisions = covariance.inverse_diagonal()
-    unique = covariance.variances * precisions  # of the variance that the other columns leave
+def unique_frame(variances: Vector, precisions: Vector) -> tuple[Vector, Array]:
+    """The units in which each s steps, and whether it has run to zero, from s^2 and diag(S^-1)."""
+    unique = variances * precisions  # of the variance that the other columns leave
     zero = max(1e-10, 100 * rounding.epsilon(unique.dtype))
     return (2 * precisions * (unique + WEAK_INFORMATION)) ** -0.5, unique < zero
 
