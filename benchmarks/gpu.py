@@ -23,13 +23,11 @@ from jax import lax
 import mvn_jax as mvn
 from benchmarks import data, harness
 from benchmarks.harness import Call, milliseconds
-from mvn_jax._kernels import accelerator
 
 CONDITION = 100.0
 TOLERANCE = 1e-3  # of a float32 answer, relative to its largest entry; a peer's too
 COLUMNS = "job", "n", "d", "error", "first call, s", "ms", "reads"
 PEER_COLUMNS = "fastest peer", "its error", "first call, s", "ms", "ratio"
-PRODUCTS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X6")
 
 
 class Contest(NamedTuple):
@@ -262,7 +260,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", help=f"as job:d; the jobs are {', '.join(JOBS)}")
     parser.add_argument("--values", type=float, default=2.5e8, help="n times d, in float32")
     parser.add_argument("--minutes", type=float, default=7.5, help="for all jobs together")
-    parser.add_argument("--products", choices=PRODUCTS, help="try tensor cores for the scatter")
     parser.add_argument("--here", action="store_true", help="in this process, with any traceback")
     options = parser.parse_args(argv)
     cases = options.cases or [f"{name}:{d}" for name, job in JOBS.items() for d in job.widths]
@@ -270,15 +267,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{unknown[0]} is not job:d, with one of {', '.join(JOBS)}")
     values, budget = (2000, 0.0) if options.smoke else (options.values, 0.3)
     if options.here:
-        if options.products:
-            accelerator._PRODUCTS = lax.DotAlgorithmPreset[options.products]
         print(harness.machine())
         for case in cases:
             harness.print_row([case.split(":")[0], *run(case, values, budget)])
         return
 
     flags = ["--here", f"--values={values}", *["--smoke"] * options.smoke]
-    flags += [f"--products={options.products}"] if options.products else []
     harness.print_header("Float32 rows; a read is the time of jnp.sum", *COLUMNS, *PEER_COLUMNS)
     deadline, failed, machine = time.monotonic() + 60 * options.minutes, 0, ""
     for place, case in enumerate(cases):

@@ -18,12 +18,8 @@ from mvn_jax._kernels.layouts import Layout, Moments, abreast, column_tiles, pad
 from mvn_jax._kernels.sums import Residuals
 from mvn_jax._runtime.types import Array, PyTree
 
-# For float32 scatter matrices. From compute capability 8.0 on, the presets TF32_TF32_F32_X3 and
-# BF16_BF16_F32_X6 of `lax.DotAlgorithmPreset` aim at the same accuracy on tensor cores.
-_PRODUCTS: lax.PrecisionLike = lax.Precision.HIGHEST
-
 _REDUCED_COLUMNS = 8  # up to here, all sums of a pass fit in the registers of one reduction
-_PRODUCT_COLUMNS = 32  # narrower rows are put side by side, to fill the tiles of a product
+_PRODUCT_COLUMNS = 64  # narrower rows are put side by side, to fill the tile of a product
 _ALIGNMENT = 8  # columns: the fast products need rows that start at a multiple of 32 bytes
 _TILED_COLUMNS = 512  # smaller tiles would be limited by memory traffic, not by arithmetic
 _LANE_ROWS = 256  # a float32 sum of more loses digits, as the roundings of repeated values add up
@@ -55,7 +51,7 @@ class AcceleratorLayout(Layout):
 def _by_products(residuals: Residuals, whitener: Array | None) -> Moments:
     """One kernel centres a block, stores it and adds it up. A product then gives its scatter."""
     d = residuals.rows.shape[1]
-    fold = 2 ** max(0, math.ceil(math.log2(_PRODUCT_COLUMNS / d)))
+    fold = max(1, _PRODUCT_COLUMNS // d)
     count = 2 if d >= _TILED_COLUMNS else 1  # of tiles, which are alike, and so are their products
     width = _ALIGNMENT * math.ceil(fold * d / count / _ALIGNMENT)
 
@@ -109,8 +105,7 @@ def _tile_moments(tiles: list[Array], weights: Array | None, whitener: Array | N
     def product(i: int, j: int) -> Array:
         if j > i:
             return product(j, i).mT
-        precision = _PRODUCTS if left[i].dtype == np.float32 else lax.Precision.HIGHEST
-        return lax.optimization_barrier(jnp.matmul(left[i].mT, right[j], precision=precision))
+        return lax.optimization_barrier(jnp.matmul(left[i].mT, right[j], precision="highest"))
 
     products = [[product(i, j) for j in range(count)] for i in range(count)]
     return jnp.block([*products, [total[:, None] for total in totals]]).sum(axis=0)

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from mvn_jax._kernels import linalg
+from mvn_jax._kernels.blocks import exceeds
 from mvn_jax._kernels.forms import count_by_row
 from mvn_jax._kernels.gradients import unopened
 from mvn_jax._runtime import control
@@ -27,6 +28,9 @@ Packed = Float[Array, "pairs n"]
 
 _WORD = 31  # the bits of a positive int32
 _SWEPT_SIZE = 64  # beyond this, LAPACK is quicker even row by row
+_FEWEST_IN_LANES = 1024  # rows, which is more than the block of a CPU has
+_LANE_ROWS = 32  # that add to one copy of a table
+_CELLS_IN_LANES = 2**22  # in all copies, so that they stay in a GPU's cache
 _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FORWARD: Any = {"allow_negative_indices": False}
 
@@ -106,8 +110,44 @@ def take(values: Array, places: Array) -> Array:
     return jnp.asarray(values).at[places].get(**_UNCHECKED)
 
 
-def add_at(size: int, places: Array, values: Array) -> Array:
-    return jnp.zeros(size, values.dtype).at[places].add(values, **_UNCHECKED)
+def look_up(table: Float[Array, " size"], places: Int[Array, "k n"]) -> Float[Array, "k n"]:
+    """`take` from a table that all rows share. In reverse, it is `add_at`."""
+    if namespace(table, places) is np or _lane_count(len(table), places) == 1:
+        return take(table, places)
+    return _look_up(table, places)
+
+
+_look_up = jax.custom_jvp(take)
+
+
+@_look_up.defjvp
+def _look_up_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (table, places), (table_dot, _) = primals, tangents
+    lanes = _lane_count(len(table), places)
+    return _look_up(table, places), take(table_dot.repeat(lanes), _in_lanes(places, lanes))
+
+
+def add_at(size: int, places: Int[Array, "k n"], values: Float[Array, "k n"]) -> Array:
+    """Many rows add to copies of the table, as a GPU's threads would queue up for each cell."""
+    lanes = _lane_count(size, places)
+    copies = jnp.zeros(size * lanes, values.dtype)
+    copies = copies.at[_in_lanes(places, lanes)].add(values, **_UNCHECKED)
+    return copies if lanes == 1 else copies.reshape(size, lanes).sum(axis=1)
+
+
+def _lane_count(size: int, places: Int[Array, "k n"]) -> int:
+    n = places.shape[1]
+    if not exceeds(n, _FEWEST_IN_LANES):
+        return 1
+    return max(1, min(n // _LANE_ROWS, _CELLS_IN_LANES // size))
+
+
+def _in_lanes(places: Int[Array, "k n"], lanes: int) -> Int[Array, "k n"]:
+    if lanes == 1:
+        return places
+    return lanes * places + jnp.arange(places.shape[1], dtype=places.dtype) % lanes
 
 
 def gather(table: Table, lists: Lists) -> Float[Array, "width n"]:

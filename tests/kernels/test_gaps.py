@@ -71,3 +71,16 @@ def test_the_filled_gaps_have_the_least_distance_where_one_direction_is_stiff(wi
     packed, right = matrix[np.tril_indices(width)], matrix @ wanted
     error = lists.solve(packed[:, None], right[:, None]).solution[:, 0] - wanted
     assert error @ error + (stiff @ error) ** 2 < 1e-5
+
+
+@pytest.mark.parametrize("n", [lists._FEWEST_IN_LANES, 3001])
+def test_many_rows_add_to_one_table_forward_and_in_reverse(n):
+    random = np.random.default_rng(0)
+    places, values = random.integers(0, 7, (3, n), np.int32), random.standard_normal((3, n))
+    sums, table = np.bincount(places.ravel(), values.ravel()), jnp.arange(7.0)
+    np.testing.assert_allclose(lists.add_at(7, places, values), sums, rtol=1e-11)
+
+    def squares(table):
+        return (values * lists.look_up(table, places) ** 2).sum() / 2
+
+    np.testing.assert_allclose(jax.jacrev(jax.grad(squares))(table), np.diag(sums), rtol=1e-11)
