@@ -1,5 +1,6 @@
 """Independent columns."""
 
+import dataclasses
 from typing import Self
 
 import numpy as np
@@ -94,7 +95,10 @@ class _Reciprocal(Marginalizing):
         return Pace.streamed(len(self.logs), copies=2)
 
     def summed(self, block: Block) -> Sums:
-        return self.of_columns(*block.squares())
+        # Squares of large numbers may overflow, where their distances do not.
+        scale = constant(self.precisions).clip(max=1) ** 0.5
+        scaled = dataclasses.replace(block, table=block.table * scale, shift=block.shift * scale)
+        return _Reciprocal(self.precisions / scale**2, self.logs).of_columns(*scaled.squares())
 
     def of_columns(self, counts: Array, squares: Array) -> Sums:
         """From the weight of each column, and its sum of squared residuals."""

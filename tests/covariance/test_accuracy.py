@@ -242,3 +242,9 @@ def test_equal_roundings_do_not_pile_up_in_a_sum_under_few_factors(d):
     row, dense = rows[0].astype(float), cov.dense()
     value = observed_logpdf(row[None], 0 * row, dense)[0]
     assert_close(found, (len(rows) * value, len(rows) * np.linalg.solve(dense, row)), 3e-5)
+
+
+def test_a_sum_of_squares_may_overflow_where_its_distance_does_not():
+    rows, variances = np.float32([[1e19, 1.0], [-2e19, 2.0]]), np.float32([1e24, 1.0])
+    found = mvn.log_likelihood(jnp.asarray(rows), np.zeros(2), mvn.Diagonal(variances))
+    assert found == pytest.approx(-2.5e14, rel=1e-6)
