@@ -151,7 +151,10 @@ def from_device(rows: DeviceRows, *, dtype: DTypeLike) -> tuple[Centred, Counts]
         anchor += cross(fixed, constant(residuals(anchor)))[0] / jnp.where(totals > 0, totals, 1)
 
     design = None if rows.design is None else without_void_rows(rows.design.astype(dtype), weights)
-    data = Rows(weights.sum(), _without_far_junk(residuals(anchor), weights), weights, mask, design)
+    centred = residuals(anchor)
+    if rows.weights is not None:
+        centred = _without_far_junk(centred, weights)
+    data = Rows(weights.sum(), centred, weights, mask, design)
     whole = jax.dtypes.canonicalize_dtype(np.float64)
     counts = Counts(
         rows_used=(weights > 0).sum(dtype=whole),

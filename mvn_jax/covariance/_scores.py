@@ -175,12 +175,14 @@ class Explainer:
         kept = self.whitener - self.loadings.mT @ from_pivots
         return from_others @ kept + self.selector().mT @ from_pivots
 
+    def diagonal(self) -> Float[Array, "*batch d"]:
+        return linalg.squared_norms(self.factor) + self.variances
+
     def inverse_diagonal(self) -> Float[Array, "*batch d"]:
         leverages = self.precisions * self.common_variances()
         of_pivots = self.in_columns(linalg.squared_norms(self.pivot_whitener.mT))
         found = self.precisions * (1 - leverages) + of_pivots
-        variances = linalg.squared_norms(self.factor) + self.variances
-        least = constant(1 / variances)  # which rounding may cross
+        least = constant(1 / self.diagonal())  # which rounding may cross
         return namespace(found).where(found < least / 2, least, found)
 
     def trace_between(self, left: Array, right: Array) -> Float[Array, "*batch"]:
@@ -295,19 +297,25 @@ def _total_distance(
     # With a last score of one, the product also gives the plain sum of the pulls.
     weighted = weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1)
     products = with_pivots(product_in_runs(weighted, pull), product_in_runs(weighted, pivot_pull))
-    squares = with_pivots(block.column_sums(pull**2), block.column_sums(pivot_pull**2))
+    # In tiny units the square of a pull may overflow, where its distance does not.
+    unit = constant(explainer.diagonal()).clip(max=1)
+    squares = with_pivots(
+        block.column_sums((pull * unit**0.5) ** 2),
+        block.column_sums((pivot_pull * _pick(unit, explainer.pivots) ** 0.5) ** 2),
+    )
     by_scores, of_scores = products[:-1], product_in_runs(weighted, scores)[:-1]
     in_factor = by_scores + (of_scores - by_scores @ explainer.factor) @ gain.T
 
     fixed: Any = None  # stands for a gradient of zero
-    in_explainer = Explainer(-2 * in_factor.T, -squares, *[fixed] * 6)
+    in_explainer = Explainer(-2 * in_factor.T, -squares / unit, *[fixed] * 6)
     in_block = dataclasses.replace(block, table=fixed, shift=-2 * products[-1], weights=None)
     if moving[1].table or moving[1].weights:
         in_table = 2 * weights[:, None] * with_pivots(pull, pivot_pull)
         in_block = dataclasses.replace(
             in_block, table=in_table, weights=explainer.inner(found, found)
         )
-    return jnp.trace(of_scores) + squares @ explainer.variances, (in_explainer, in_block, fixed)
+    distance = jnp.trace(of_scores) + squares @ (explainer.variances / unit)
+    return distance, (in_explainer, in_block, fixed)
 
 
 @in_place

@@ -244,7 +244,9 @@ def test_equal_roundings_do_not_pile_up_in_a_sum_under_few_factors(d):
     assert_close(found, (len(rows) * value, len(rows) * np.linalg.solve(dense, row)), 3e-5)
 
 
-def test_a_sum_of_squares_may_overflow_where_its_distance_does_not():
-    rows, variances = np.float32([[1e19, 1.0], [-2e19, 2.0]]), np.float32([1e24, 1.0])
-    found = mvn.log_likelihood(jnp.asarray(rows), np.zeros(2), mvn.Diagonal(variances))
-    assert found == pytest.approx(-2.5e14, rel=1e-6)
+@pytest.mark.parametrize("unit", [1e-13, 1e13])
+@pytest.mark.parametrize("low_rank", [False, True])
+def test_a_sum_of_squares_may_overflow_where_its_distance_does_not(low_rank, unit):
+    rows, variances = unit * jnp.array([[1e8, -1e8], [1.0, 2.0]]), jnp.full(2, unit**2)
+    cov = mvn.LowRank(jnp.full((2, 1), unit), variances) if low_rank else mvn.Diagonal(variances)
+    assert mvn.log_likelihood(rows, np.zeros(2), cov) == pytest.approx(-1e16, rel=1e-5)
