@@ -95,27 +95,27 @@ def absorb_blocks(
 ) -> Array:
     """`shorten` of the rows of `table_of(block, skip)` for all blocks, in constant memory.
 
-    `shorten` turns rows into a few that stand for them. Blocks are absorbed in groups, and then
-    the groups, so that no long chain piles up rounding errors.
+    `shorten` turns rows into a few that stand for them. Each block is shortened by itself, those
+    are absorbed in groups, and then the groups, so that no long chain piles up rounding errors.
     """
     count, size = _split(row_count(per_row), limit)
     if count == 1:
         return shorten(table_of(per_row, None))
     per_group = math.isqrt(count - 1) + 1
 
-    def table(index: Array | int) -> Array:
+    def short(index: Array | int) -> Array:
         _, skip, block = _block(per_row, size, index)
-        return table_of(block, skip)
+        return shorten(table_of(block, skip))
 
     def absorbed(length: Array | int, part: Callable[[Array], Array]) -> Array:
-        nothing: Array = jnp.zeros_like(jax.eval_shape(lambda: shorten(table(0))))
+        nothing: Array = jnp.zeros_like(jax.eval_shape(short, 0))
         return control.fori_loop(
             length, lambda turn, so_far: shorten(jnp.concatenate([so_far, part(turn)])), nothing
         )
 
     def group(index: Array) -> Array:
         first = index * per_group
-        return absorbed(jnp.minimum(per_group, count - first), lambda turn: table(first + turn))
+        return absorbed(jnp.minimum(per_group, count - first), lambda turn: short(first + turn))
 
     return absorbed(-(-count // per_group), group)
 

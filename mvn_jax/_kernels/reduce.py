@@ -49,7 +49,7 @@ SAMPLE_ROWS = 128  # their mean is near enough to the true one to centre the fir
 _PILOT_SHARE = 64  # one row in so many, up to `_PILOT_ROWS`, tells how to whiten a long pass
 _PILOT_ROWS = 2048
 _PILOT_COLUMNS = 128  # to factor more, LAPACK wakes its threads, which then slow the pass
-_FACTORED_VALUES = 2**16  # in a block that a CPU factors within its cache
+_FACTORED_RUN = 512  # rows that a CPU factors at once: the roundings of longer sums pile up
 _FACTORED_ROWS = 16  # for each column, so that the d^3 of a block is small beside its rows
 _FACTORED_SHARE = 16  # an accelerator factors one row in so many at once
 _FEW_VALUES = 2**12  # in a member of a batch: up to here, `vmap` needs no rule of its own
@@ -253,7 +253,7 @@ def _by_factoring(residuals: Residuals, n: Array) -> tuple[Vector, Matrix]:
             return table if weights is None else jnp.sqrt(weights)[:, None] * table
 
         def run(on_cpu: bool) -> Array:
-            length, limit = shard[0].shape[0], max(_FACTORED_VALUES // d, _FACTORED_ROWS * d)
+            length, limit = shard[0].shape[0], max(_FACTORED_RUN, _FACTORED_ROWS * d)
             if not on_cpu and exceeds(length, limit):
                 limit = max(limit, length // _FACTORED_SHARE)
             return absorb_blocks(on_block, _upper, shard, limit)

@@ -3,6 +3,7 @@
 The route gets the same data in other units, and with rows and columns in another order.
 """
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.differential.oracle import Undecidable, assert_within
 from tests.differential.routes import Route
 
 FLOAT32_ACCURACY = 2e-3  # the loosest default tolerance, in local coordinates
+SURVEYED_STARTS = 100
 # Below this amplification, a fit has to succeed.
 WELL_CONDITIONED = {np.float32: 30, np.float64: 1e4}
 
@@ -89,7 +91,7 @@ def changed(random, family, job):
     return Job(moved, job.design[rows], job.objective), back
 
 
-def fitter(setting, route):
+def fitter(setting, route, starts=None):
     def call(rows, weights, mask, design):
         means = {"free": None, "known": np.zeros(setting.d)}
         mean = mvn.Linear(design) if setting.mean == "linear" else means[setting.mean]
@@ -99,14 +101,19 @@ def fitter(setting, route):
             weights=weights if setting.weighted else None,
             mask=mask if setting.gaps else None,
             throw=False,
+            starts=starts,
             **objectives.OPTIONS[setting.objective],
         )
 
     def read(fit):
         status = fit.status.value if route.is_eager else fit.status
         estimates = {"mean": fit.mean, "cov": fit.cov, "params": fit.params}
-        ending = {"status": status, "value": fit.log_likelihood, "maxima": len(fit.maxima)}
-        return estimates | ending
+        ending = {
+            "status": status,
+            "value": fit.log_likelihood,
+        }
+        maxima = np.array([(peak.log_likelihood, peak.starts) for peak in fit.maxima])
+        return estimates | ending | {"maxima": maxima}
 
     return route.runner(call, read)
 
@@ -156,6 +163,17 @@ def assert_is_stationary(setting, job, answer):
         assert slope <= n * length * limit, f"the gradient per row is {slope / n / length:.1e}"
 
 
+def is_lottery(setting, job, wanted, gain):
+    """Whether most starts end at lower maxima than one that is `gain` per row above `wanted`.
+
+    Which maximum a few starts find is then chance, and may differ between routes.
+    """
+    survey = fitter(setting, Route("host", np.float64), SURVEYED_STARTS)(**job.arrays())
+    heights, starts = survey["maxima"].T
+    higher = wanted["maxima"][0, 0] + gain * job.sample.weights.sum()
+    return starts[heights < higher].sum() > SURVEYED_STARTS / 2
+
+
 def assert_same_maximum(setting, job, found, wanted):
     """Judged by the plain likelihood of the estimates, since a maximum may be flat."""
     rows, weights = job.sample.counted()
@@ -173,10 +191,7 @@ def assert_same_maximum(setting, job, found, wanted):
     highest = best.share * (wanted["value"] - best.reported) + best.value
     loss, value = (highest - term.share * plain - term.value) / n, plain + term.reported
     limit = setting.d * accuracy**2 + oracle.allowance(np.float64, growth * (growth + size))
-    # Further starts are a lottery. Where it has shown many maxima, another may win on this route.
-    if wanted["maxima"] > 2 and not abs(loss) < limit:
-        if dtype == np.float64:
-            assert_is_stationary(setting, job, found)
+    if not abs(loss) < limit and is_lottery(setting, job, wanted, max(-loss, 0) - limit):
         raise Undecidable
     assert abs(loss) < limit, f"a maximum that is {loss:.1e} lower per row"
     logarithms = oracle.allowance(dtype) * 30 * setting.d  # of units up to 1e12
@@ -190,7 +205,11 @@ def fit(setting):
         job = draw_job(random, setting)
         other, back = changed(random, FAMILIES[setting.subject], job)
         try:
-            compare(job, eager(**job.arrays()), back(on_route(**other.arrays())))
+            found = on_route(**other.arrays())
+            if setting.route.dtype == np.float64 and status_of(found) == "converged":
+                with contextlib.suppress(Undecidable):
+                    assert_is_stationary(setting, other, found)
+            compare(job, eager(**job.arrays()), back(found))
         except AssertionError as error:
             raise AssertionError(f"{job.sample.kind}: {error}") from error
 

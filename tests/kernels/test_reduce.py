@@ -47,7 +47,7 @@ def low_thresholds(monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(passes, "_LONG_PASS", 1000)
     monkeypatch.setattr(reduce, "_PILOT_COLUMNS", 10)
-    monkeypatch.setattr(reduce, "_FACTORED_VALUES", 100)
+    monkeypatch.setattr(reduce, "_FACTORED_RUN", 16)
     yield
     jax.clear_caches()
 
@@ -145,3 +145,11 @@ def test_many_equal_roundings_do_not_pile_up_in_few_columns(d):
     rows = sample(3000, d).astype(np.float32)
     rows[0] = 1e8 * (np.arange(d) == 1)  # all other rows then have nearly the same residual
     assert_summarizes(jax.jit(mvn.summarize)(rows), rows, tolerance=2e-5)
+
+
+@pytest.mark.parametrize(("n", "d", "outlier"), [(3000, 4, 1e5), (200_000, 16, 1e7)])
+def test_nor_do_they_pile_up_where_the_rows_are_factored(n, d, outlier):
+    for seed in range(4):
+        rows = np.random.default_rng(seed).standard_normal((n, d), np.float32)
+        rows[n // (seed + 2)] = outlier
+        assert_summarizes(jax.jit(mvn.summarize)(rows), rows)
