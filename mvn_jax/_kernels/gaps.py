@@ -123,14 +123,14 @@ class Listed:
             rows = table if shift is None else table - (shift / self.spread)[:, None]
             places, right = lists.pairs(columns, stride), -lists.gather(pull, columns)
             if shift is not None:
-                right += lists.look_up(
+                right += lists.take_shared(
                     xp.pad(self.matrices[0] @ (shift / self.spread), (0, width)), columns
                 )
             if len(self.matrices) == 2:
                 places += ~choice.of_gaps * np.int32(stride**2)
                 right = xp.where(choice.of_gaps, right, lists.gather(rows, columns))
                 rows = choice.of_gaps * rows
-            matrix = lists.look_up(self.padded, places)
+            matrix = lists.take_shared(self.padded, places)
             return finish(_System(choice._replace(columns=columns), places, matrix, right, rows))
 
         if xp is np:

@@ -28,9 +28,9 @@ Packed = Float[Array, "pairs n"]
 
 _WORD = 31  # the bits of a positive int32
 _SWEPT_SIZE = 64  # beyond this, LAPACK is quicker even row by row
-_FEWEST_IN_LANES = 1024  # rows, which is more than the block of a CPU has
-_LANE_ROWS = 32  # that add to one copy of a table
-_CELLS_IN_LANES = 2**22  # in all copies, so that they stay in a GPU's cache
+_FEWEST_FOR_COPIES = 1024  # rows, which is more than the block of a CPU has
+_ROWS_PER_COPY = 32  # that add to one copy of a table
+_CELLS_IN_COPIES = 2**22  # in all copies, so that they stay in a GPU's cache
 _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FORWARD: Any = {"allow_negative_indices": False}
 
@@ -110,44 +110,45 @@ def take(values: Array, places: Array) -> Array:
     return jnp.asarray(values).at[places].get(**_UNCHECKED)
 
 
-def look_up(table: Float[Array, " size"], places: Int[Array, "k n"]) -> Float[Array, "k n"]:
-    """`take` from a table that all rows share. In reverse, it is `add_at`."""
-    if namespace(table, places) is np or _lane_count(len(table), places) == 1:
+def take_shared(table: Float[Array, " size"], places: Int[Array, "k n"]) -> Array:
+    """`take` from a table that all rows share, with `add_at` as its reverse derivative."""
+    if namespace(table, places) is np or _copy_count(len(table), places) == 1:
         return take(table, places)
-    return _look_up(table, places)
+    return _take_shared(table, places)
 
 
-_look_up = jax.custom_jvp(take)
+_take_shared = jax.custom_jvp(take)
 
 
-@_look_up.defjvp
-def _look_up_jvp(
+@_take_shared.defjvp
+@plain_rules
+def _take_shared_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (table, places), (table_dot, _) = primals, tangents
-    lanes = _lane_count(len(table), places)
-    return _look_up(table, places), take(table_dot.repeat(lanes), _in_lanes(places, lanes))
+    copies = _copy_count(len(table), places)
+    return _take_shared(table, places), take(table_dot.repeat(copies), _in_copies(places, copies))
 
 
 def add_at(size: int, places: Int[Array, "k n"], values: Float[Array, "k n"]) -> Array:
     """Many rows add to copies of the table, as a GPU's threads would queue up for each cell."""
-    lanes = _lane_count(size, places)
-    copies = jnp.zeros(size * lanes, values.dtype)
-    copies = copies.at[_in_lanes(places, lanes)].add(values, **_UNCHECKED)
-    return copies if lanes == 1 else copies.reshape(size, lanes).sum(axis=1)
+    copies = _copy_count(size, places)
+    sums = jnp.zeros(size * copies, values.dtype)
+    sums = sums.at[_in_copies(places, copies)].add(values, **_UNCHECKED)
+    return sums if copies == 1 else sums.reshape(size, copies).sum(axis=1)
 
 
-def _lane_count(size: int, places: Int[Array, "k n"]) -> int:
+def _copy_count(size: int, places: Int[Array, "k n"]) -> int:
     n = places.shape[1]
-    if not exceeds(n, _FEWEST_IN_LANES):
+    if not exceeds(n, _FEWEST_FOR_COPIES):
         return 1
-    return max(1, min(n // _LANE_ROWS, _CELLS_IN_LANES // size))
+    return max(1, min(n // _ROWS_PER_COPY, _CELLS_IN_COPIES // size))
 
 
-def _in_lanes(places: Int[Array, "k n"], lanes: int) -> Int[Array, "k n"]:
-    if lanes == 1:
+def _in_copies(places: Int[Array, "k n"], copies: int) -> Int[Array, "k n"]:
+    if copies == 1:
         return places
-    return lanes * places + jnp.arange(places.shape[1], dtype=places.dtype) % lanes
+    return copies * places + jnp.arange(places.shape[1], dtype=places.dtype) % copies
 
 
 def gather(table: Table, lists: Lists) -> Float[Array, "width n"]:

@@ -6,6 +6,8 @@ from mvn_jax._runtime.modes import constant, namespace, where_known
 from mvn_jax._runtime.programs import numpy_or_program
 from mvn_jax._runtime.types import Array
 
+_HEADROOM = 16  # for the derivatives of a square, which may be larger than it
+
 
 def check_weights(weights: Array) -> None:
     """Raise unless all weights are finite and not negative. Traced weights cannot be checked."""
@@ -45,10 +47,11 @@ def _valid(weights: Array) -> Array:
 
 
 def without_void_rows(values: Array, weights: Array) -> Array:
-    """Zero what is not finite, or overflows when squared, in rows of weight zero.
+    """Zero what is not finite, or all but overflows when squared, in rows of weight zero.
 
     Ordinary values stay, because the derivative in a weight at zero depends on them.
     """
     xp = namespace(values, weights)
     weights = weights[:, None] if weights.ndim == 1 else weights
-    return xp.where((weights == 0) & ~xp.isfinite(values * values), 0, values)
+    largest = float(np.finfo(values.dtype).max) ** 0.5 / _HEADROOM
+    return xp.where((weights == 0) & ~(xp.abs(values) < largest), 0, values)

@@ -29,7 +29,7 @@ from mvn_jax._status import Status
 _PATIENCE = 25  # idle steps before a stall; L-BFGS may need its whole memory to recover
 _MOST_HALVINGS = 60  # after which a step is below the rounding of any parameter
 _ROUNDINGS_IN_A_VALUE = 8
-_PILED_UP = 1000  # times as many, at worst
+_PILED_UP = 1000  # times as many roundings, in a long sum of equal terms
 _ALL_BUT_SINGULAR = 0.01  # from where a climb can reach a matrix that has no coordinates
 _MISLED = 3  # halvings of one step
 _QUICK = 0.7  # of the gradient, left after a step
@@ -191,7 +191,8 @@ def _evaluate(course: _Course, last: _Turn, loss: _Loss) -> _Turn:
     tolerance = jnp.where(limits.tolerance < 0, usual_tolerance, limits.tolerance)
 
     length = jnp.abs(last.pending).max()
-    is_halved_to_noise = (last.halvings > 0) & (length <= noise)  # and then taken by chance
+    # Only chance lets a step pass that had to be halved until it was below the noise.
+    is_halved_to_noise = (last.halvings > 0) & (length <= noise)
     is_lost_in_rounding = is_halved_to_noise | (length <= rounding.epsilon(dtype))
     is_at_floor = norm <= rounding.gradient_floor(noise, dtype)
     is_polishing = limits.polish & (norm <= tolerance)
@@ -221,10 +222,10 @@ def _accept(course: _Course, last: _Turn, trial: _Turn) -> Scalar:
     change = trial.progress.value - last.progress.value
     slopes = jnp.stack([last.gradient, trial.gradient]) @ last.pending  # at both ends of the step
     # Where rounding hides the change in the value, the slopes still show it. They also tell when
-    # a change can only be rounding, which in a long sum of equal terms is far above the usual.
-    noise = _value_noise(last.progress, course.data)
-    is_level = jnp.abs(slopes).max() <= noise
-    is_hidden = jnp.abs(change) <= noise * jnp.where(is_level, _PILED_UP, 1)
+    # a larger change can only be rounding.
+    value_noise = _value_noise(last.progress, course.data)
+    is_level = jnp.abs(slopes).max() <= value_noise
+    is_hidden = jnp.abs(change) <= value_noise * jnp.where(is_level, _PILED_UP, 1)
     noise_in_slopes = last.progress.noise * jnp.abs(last.pending).sum()
     is_downhill = jnp.where(is_hidden, slopes.mean() <= noise_in_slopes, change < 0)
     return _is_finite(trial.progress) & (last.is_first | is_downhill)

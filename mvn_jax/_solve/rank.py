@@ -114,15 +114,15 @@ def _are_collinear(
             | ((look == _AT_INVOLVED) & has_lead)
         )
 
-    def take(state: tuple[Scalar, _Finding]) -> tuple[Scalar, _Finding]:
+    def one_look(state: tuple[Scalar, _Finding]) -> tuple[Scalar, _Finding]:
         look, last = state
         columns = last.involved | (look == _AT_ALL_COLUMNS)
         rows = (mask | ~columns).all(axis=1) & (data.weights != 0)
         return look + 1, examine(*control.choose(look == _AT_SUSPECTS, suspects, (columns, rows)))
 
     nothing = _Finding(np.False_, np.False_, xp.zeros_like(suspects[0]))
-    following, found = control.repeat(is_open, take, (np.int32(_AT_SUSPECTS), nothing))
-    is_of_suspects = following == _AT_SUSPECTS + 1
+    next_look, found = control.repeat(is_open, one_look, (np.int32(_AT_SUSPECTS), nothing))
+    is_of_suspects = next_look == _AT_ALL_COLUMNS
     return found.is_singular & (is_of_suspects | ~found.are_too_few)
 
 

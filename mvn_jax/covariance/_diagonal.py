@@ -44,13 +44,16 @@ class Diagonal(Marginalizing):
         return self.prepared().terms(residuals, mask)
 
     def prepared(self) -> "_Reciprocal":
-        return _Reciprocal(*reciprocal_and_log(self.variances))
+        shrink = constant(self.variances).clip(min=1) ** -0.5
+        precisions, logs = reciprocal_and_log(self.variances * shrink**2)
+        return _Reciprocal(shrink, precisions, logs - 2 * namespace(self).log(shrink))
 
     def prepared_for_gaps(self) -> Marginalizing:
         return self.prepared()
 
     def pooled(self, rows: Pooled) -> Sums:
-        return self.prepared().of_columns(rows.n, rows.squares())
+        prepared = self.prepared()
+        return prepared.of_columns(rows.n, rows.squares() * prepared.shrink**2)
 
     def scale_tril(self) -> Array:
         return linalg.diagonal_matrix(self.variances**0.5)
@@ -62,7 +65,7 @@ class Diagonal(Marginalizing):
         return Diagonal(self.variances / unit**2)
 
     def inverse_diagonal(self) -> Array:
-        return self.prepared().precisions
+        return reciprocal_and_log(self.variances)[0]
 
     def times(self, rows: Rows) -> Rows:
         return rows * self.variances
@@ -87,7 +90,9 @@ class Diagonal(Marginalizing):
 class _Reciprocal(Marginalizing):
     """A `Diagonal` with its reciprocals and logarithms at hand."""
 
-    precisions: Float[Array, "*batch d"]
+    # Columns of a large variance are shrunk, or a square could overflow where no distance does.
+    shrink: Float[Array, "*batch d"]
+    precisions: Float[Array, "*batch d"]  # of the shrunk columns
     logs: Float[Array, "*batch d"]
 
     @property
@@ -95,19 +100,17 @@ class _Reciprocal(Marginalizing):
         return Pace.streamed(len(self.logs), copies=2)
 
     def summed(self, block: Block) -> Sums:
-        # Squares of large numbers may overflow, where their distances do not.
-        scale = constant(self.precisions).clip(max=1) ** 0.5
-        scaled = dataclasses.replace(block, table=block.table * scale, shift=block.shift * scale)
-        return _Reciprocal(self.precisions / scale**2, self.logs).of_columns(*scaled.squares())
+        table, shift = block.table * self.shrink, block.shift * self.shrink
+        return self.of_columns(*dataclasses.replace(block, table=table, shift=shift).squares())
 
     def of_columns(self, counts: Array, squares: Array) -> Sums:
-        """From the weight of each column, and its sum of squared residuals."""
+        """From the weight of each column, and the sum of its squared, shrunk residuals."""
         cells = (counts * namespace(counts).ones_like(self.logs)).sum()
         return cells, (counts * self.logs).sum(), squares @ self.precisions
 
     def terms(self, residuals: Rows, mask: Mask | None = None) -> Terms:
         logs = self.logs if mask is None else mask * self.logs
-        return logs.sum(axis=-1), (residuals * residuals * self.precisions).sum(axis=-1)
+        return logs.sum(axis=-1), ((residuals * self.shrink) ** 2 * self.precisions).sum(axis=-1)
 
 
 def reciprocal_and_log(variances: Array) -> tuple[Array, Array]:

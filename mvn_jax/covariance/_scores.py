@@ -298,23 +298,23 @@ def _total_distance(
     weighted = weights[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1)
     products = with_pivots(product_in_runs(weighted, pull), product_in_runs(weighted, pivot_pull))
     # In tiny units the square of a pull may overflow, where its distance does not.
-    unit = constant(explainer.diagonal()).clip(max=1)
-    squares = with_pivots(
-        block.column_sums((pull * unit**0.5) ** 2),
-        block.column_sums((pivot_pull * _pick(unit, explainer.pivots) ** 0.5) ** 2),
+    shrink = constant(explainer.diagonal()).clip(max=1) ** 0.5
+    shrunk_squares = with_pivots(
+        block.column_sums((pull * shrink) ** 2),
+        block.column_sums((pivot_pull * _pick(shrink, explainer.pivots)) ** 2),
     )
     by_scores, of_scores = products[:-1], product_in_runs(weighted, scores)[:-1]
     in_factor = by_scores + (of_scores - by_scores @ explainer.factor) @ gain.T
 
     fixed: Any = None  # stands for a gradient of zero
-    in_explainer = Explainer(-2 * in_factor.T, -squares / unit, *[fixed] * 6)
+    in_explainer = Explainer(-2 * in_factor.T, -shrunk_squares / shrink**2, *[fixed] * 6)
     in_block = dataclasses.replace(block, table=fixed, shift=-2 * products[-1], weights=None)
     if moving[1].table or moving[1].weights:
         in_table = 2 * weights[:, None] * with_pivots(pull, pivot_pull)
         in_block = dataclasses.replace(
             in_block, table=in_table, weights=explainer.inner(found, found)
         )
-    distance = jnp.trace(of_scores) + squares @ (explainer.variances / unit)
+    distance = jnp.trace(of_scores) + shrunk_squares @ (explainer.variances / shrink**2)
     return distance, (in_explainer, in_block, fixed)
 
 

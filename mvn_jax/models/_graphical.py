@@ -66,10 +66,11 @@ class Graphical(Family):
             ridge = 8 * len(params) * rounding.epsilon(params.dtype)
             root = linalg.cholesky(information + ridge * xp.eye(len(params), dtype=params.dtype))
             whitener = linalg.invert_lower(root)
+            weakest = 1 / linalg.squared_norms(whitener).max()  # about the least eigenvalue
             # The information squares the condition number. Where that shows, use its root.
-            # Every direction moves K, so even the weakest is no null one.
+            # K is always identified, so no direction may be taken for one without an effect.
             basis = control.when(
-                ~(linalg.squared_norms(whitener).max() * ridge < 1 / _ABOVE_RIDGE),
+                ~(weakest > _ABOVE_RIDGE * ridge),
                 lambda _: metric.of_covariance(covariance_of, params, d, exact=True, null=0).basis,
                 basis[:, None] * whitener.T,
             )

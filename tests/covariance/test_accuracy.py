@@ -250,3 +250,21 @@ def test_a_sum_of_squares_may_overflow_where_its_distance_does_not(low_rank, uni
     rows, variances = unit * jnp.array([[1e8, -1e8], [1.0, 2.0]]), jnp.full(2, unit**2)
     cov = mvn.LowRank(jnp.full((2, 1), unit), variances) if low_rank else mvn.Diagonal(variances)
     assert mvn.log_likelihood(rows, np.zeros(2), cov) == pytest.approx(-1e16, rel=1e-5)
+    assert mvn.logpdf(rows, np.zeros(2), cov)[0] == pytest.approx(-1e16, rel=1e-5)
+    if unit > 1:  # or the gradient itself is out of range
+        slopes = jax.grad(mvn.log_likelihood, 2)(rows, np.zeros(2), cov).variances
+        np.testing.assert_allclose(slopes, 5e15 / unit**2, rtol=1e-5)
+
+
+def test_junk_whose_square_is_only_just_finite_leaves_the_hessian_alone():
+    rows, weights = jnp.asarray(sample(7, 4)), jnp.arange(7.0)
+
+    @jax.jit
+    @jax.hessian
+    def hessian(variances, rows):
+        cov = mvn.LowRank(jnp.ones((4, 1)), variances)
+        return mvn.log_likelihood(rows, np.zeros(4), cov, weights=weights)
+
+    variances = jnp.array([0.1, 0.5, 1, 2])
+    for junk in np.geomspace(1e17, 1e20, 13):
+        assert_close(hessian(variances, rows.at[0].set(junk)), hessian(variances, rows), 1e-5)

@@ -108,10 +108,7 @@ def fitter(setting, route, starts=None):
     def read(fit):
         status = fit.status.value if route.is_eager else fit.status
         estimates = {"mean": fit.mean, "cov": fit.cov, "params": fit.params}
-        ending = {
-            "status": status,
-            "value": fit.log_likelihood,
-        }
+        ending = {"status": status, "value": fit.log_likelihood}
         maxima = np.array([(peak.log_likelihood, peak.starts) for peak in fit.maxima])
         return estimates | ending | {"maxima": maxima}
 
@@ -163,15 +160,18 @@ def assert_is_stationary(setting, job, answer):
         assert slope <= n * length * limit, f"the gradient per row is {slope / n / length:.1e}"
 
 
-def is_lottery(setting, job, wanted, gain):
-    """Whether most starts end at lower maxima than one that is `gain` per row above `wanted`.
+def is_lottery(setting, job, wanted, loss, limit):
+    """Whether it is chance which of two maxima a few starts find, as most miss the higher one.
 
-    Which maximum a few starts find is then chance, and may differ between routes.
+    One is `wanted`, and the other is lower by `loss` per row. Neither may lie below all maxima.
     """
+    if not len(wanted["maxima"]):  # it took only one start
+        return False
     survey = fitter(setting, Route("host", np.float64), SURVEYED_STARTS)(**job.arrays())
-    heights, starts = survey["maxima"].T
-    higher = wanted["maxima"][0, 0] + gain * job.sample.weights.sum()
-    return starts[heights < higher].sum() > SURVEYED_STARTS / 2
+    n, (heights, starts) = job.sample.weights.sum(), survey["maxima"].T
+    lower, higher = sorted(wanted["maxima"][0, 0] - n * np.array([0, loss]))
+    missing_higher = starts[heights < higher - n * limit].sum()
+    return missing_higher > SURVEYED_STARTS / 2 and lower > heights.min() - n * limit
 
 
 def assert_same_maximum(setting, job, found, wanted):
@@ -191,7 +191,7 @@ def assert_same_maximum(setting, job, found, wanted):
     highest = best.share * (wanted["value"] - best.reported) + best.value
     loss, value = (highest - term.share * plain - term.value) / n, plain + term.reported
     limit = setting.d * accuracy**2 + oracle.allowance(np.float64, growth * (growth + size))
-    if not abs(loss) < limit and is_lottery(setting, job, wanted, max(-loss, 0) - limit):
+    if not abs(loss) < limit and is_lottery(setting, job, wanted, loss, limit):
         raise Undecidable
     assert abs(loss) < limit, f"a maximum that is {loss:.1e} lower per row"
     logarithms = oracle.allowance(dtype) * 30 * setting.d  # of units up to 1e12

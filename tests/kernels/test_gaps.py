@@ -9,6 +9,7 @@ from benchmarks.data import sample, scale_tril, with_gaps
 from mvn_jax._data.likelihood import log_density
 from mvn_jax._kernels import gaps, lists
 from mvn_jax._kernels.sums import Residuals
+from mvn_jax._runtime.modes import plain_rules
 from mvn_jax.covariance import Cholesky, Dense, _passes
 from tests.support import assert_close, observed_gradients
 
@@ -73,14 +74,18 @@ def test_the_filled_gaps_have_the_least_distance_where_one_direction_is_stiff(wi
     assert error @ error + (stiff @ error) ** 2 < 1e-5
 
 
-@pytest.mark.parametrize("n", [lists._FEWEST_IN_LANES, 3001])
+@pytest.mark.parametrize("n", [lists._FEWEST_FOR_COPIES, 3001])
 def test_many_rows_add_to_one_table_forward_and_in_reverse(n):
     random = np.random.default_rng(0)
     places, values = random.integers(0, 7, (3, n), np.int32), random.standard_normal((3, n))
     sums, table = np.bincount(places.ravel(), values.ravel()), jnp.arange(7.0)
     np.testing.assert_allclose(lists.add_at(7, places, values), sums, rtol=1e-11)
 
+    @jax.jit
+    @plain_rules
     def squares(table):
-        return (values * lists.look_up(table, places) ** 2).sum() / 2
+        return (values * lists.take_shared(table, places) ** 2).sum() / 2
 
-    np.testing.assert_allclose(jax.jacrev(jax.grad(squares))(table), np.diag(sums), rtol=1e-11)
+    with jax.numpy_rank_promotion("raise"):
+        hessian = jax.jacrev(jax.grad(squares))(table)
+    np.testing.assert_allclose(hessian, np.diag(sums), rtol=1e-11)
