@@ -44,9 +44,12 @@ class Diagonal(Marginalizing):
         return self.prepared().terms(residuals, mask)
 
     def prepared(self) -> "_Reciprocal":
-        shrink = constant(self.variances).clip(min=1) ** -0.5
-        precisions, logs = reciprocal_and_log(self.variances * shrink**2)
-        return _Reciprocal(shrink, precisions, logs - 2 * namespace(self).log(shrink))
+        xp, variances = namespace(self), self.variances
+        dtype = xp.result_type(variances, float)
+        large = dtype.type(2.0 ** (np.finfo(dtype).maxexp // 4))  # it scales without rounding
+        shrink = xp.where(variances > large, 1 / large, 1)
+        precisions, _ = reciprocal_and_log(variances * shrink**2)
+        return _Reciprocal(shrink, precisions, reciprocal_and_log(variances)[1])
 
     def prepared_for_gaps(self) -> Marginalizing:
         return self.prepared()
@@ -90,7 +93,7 @@ class Diagonal(Marginalizing):
 class _Reciprocal(Marginalizing):
     """A `Diagonal` with its reciprocals and logarithms at hand."""
 
-    # Columns of a large variance are shrunk, or a square could overflow where no distance does.
+    # Columns of a huge variance are shrunk, or a square could overflow where no distance does.
     shrink: Float[Array, "*batch d"]
     precisions: Float[Array, "*batch d"]  # of the shrunk columns
     logs: Float[Array, "*batch d"]
