@@ -31,6 +31,7 @@ FEW_COLUMNS, _FACTORS_AT_A_TIME = 48, 8
 WEAK_INFORMATION = 0.05  # a floor, which keeps the steps of what has almost none within reason
 _MOST_STARTS, _CHEAP_COLUMNS, _CHEAP_VALUES = 24, 100, 2**14
 _SEPARATED = 4  # times the strength of the next one, the last factor has no rival
+_FAINT = 0.1  # a factor of less strength than this is hardly there, so any direction is its rival
 _LEAST_SHARE = 0.005  # of a variance, that is unique at the start
 _SPARE_AXES, _SWEEPS = 4, 2  # of the subspace iteration that finds the start of a wide model
 
@@ -123,7 +124,8 @@ class Exploratory(Factored):
         moments = pilot()
         eigenvalues, _ = _principal_axes(moments, self._usual_shares(moments), self.k + 1)
         last, following = eigenvalues[-2] - 1, eigenvalues[-1] - 1
-        return _ended_badly(status, boundary) | (last < _SEPARATED * following)
+        has_rival = (last < _SEPARATED * following) | (last < _FAINT)
+        return _ended_badly(status, boundary) | has_rival
 
     def _other_start(self, pilot: Callable[[], Pilot], first: Factors, noise: Noise) -> Factors:
         """From random unique variances. Rival maxima differ mostly in which of those are zero."""
@@ -151,7 +153,7 @@ class Exploratory(Factored):
         xp, d = namespace(pilot.spread), len(shares)
         strengths, axes = _principal_axes(pilot, shares, self.k)
         unique = pilot.spread * xp.sqrt(shares)
-        loadings = unique[:, None] * axes * xp.sqrt(xp.maximum(strengths - 1, 0.1))
+        loadings = unique[:, None] * axes * xp.sqrt(xp.maximum(strengths - 1, _FAINT))
         spare = min(-self.k % _FACTORS_AT_A_TIME, d - 1 - self.k) if d <= FEW_COLUMNS else 0
         return xp.pad(loadings, [(0, 0), (0, spare)]), unique
 

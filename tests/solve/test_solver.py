@@ -118,6 +118,14 @@ def test_a_schedule_is_read_again_at_each_fit():
 
 
 @pytest.mark.slow
+def test_factors_that_are_hardly_there_get_more_starts():
+    """About a mean of zero, one-hot columns have no correlation at all."""
+    for seed in range(4):
+        rows = np.eye(6)[np.random.default_rng(seed).integers(0, 6, 60)]
+        fit = mvn.fit(rows, mvn.models.factor(1, mean=np.zeros(6)))
+        assert sum(maximum.starts for maximum in fit.maxima) > 1
+
+
 @pytest.mark.thorough
 def test_default_starts_find_a_maximum_that_one_start_misses():
     model, gains = mvn.models.factor(2), []
