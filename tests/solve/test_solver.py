@@ -119,10 +119,9 @@ def test_a_schedule_is_read_again_at_each_fit():
 
 @pytest.mark.slow
 def test_factors_that_are_hardly_there_get_more_starts():
-    """About a mean of zero, one-hot columns have no correlation at all."""
-    for seed in range(4):
-        rows = np.eye(6)[np.random.default_rng(seed).integers(0, 6, 60)]
-        fit = mvn.fit(rows, mvn.models.factor(1, mean=np.zeros(6)))
+    """These columns have no correlation at all, so the strengths differ by rounding at most."""
+    for k in (1, 2, 3):
+        fit = mvn.fit(np.vstack([np.eye(8), -np.eye(8)]), mvn.models.factor(k))
         assert sum(maximum.starts for maximum in fit.maxima) > 1
 
 
