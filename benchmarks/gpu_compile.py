@@ -105,7 +105,7 @@ MODELS: dict[str, Callable[[int], Any]] = {
     "factor": lambda d: models.factor(2),
     "confirmatory": lambda d: models.factor(np.arange(d)[:, None] % 3 == np.arange(3)),
 }
-LAYOUTS = (1, 8, 9, 16, 17, 31, 32, 128, 129, 511, 512)
+LAYOUTS = (1, 8, 9, 16, 17, 32, 33, 128, 129, 511, 512)
 CALLS = {
     "gradient": Call(traffic.gradient(total), LAYOUTS, True, 80),
     "summarize": Call(lambda rows, *_: mvn.summarize(rows), LAYOUTS, True, 80),

@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 import mvn_jax as mvn
+from mvn_jax._solve.search import DEFAULT_MAX_STEPS
 from tests.differential import objectives, oracle, samples
 from tests.differential.families import FAMILIES
 from tests.differential.oracle import Undecidable, assert_within
@@ -16,6 +17,7 @@ from tests.differential.routes import Route
 
 FLOAT32_ACCURACY = 2e-3  # the loosest default tolerance, in local coordinates
 SURVEYED_STARTS = 100
+MANY_STEPS = 10 * DEFAULT_MAX_STEPS
 # Below this amplification, a fit has to succeed.
 WELL_CONDITIONED = {np.float32: 30, np.float64: 1e4}
 
@@ -91,7 +93,7 @@ def changed(random, family, job):
     return Job(moved, job.design[rows], job.objective), back
 
 
-def fitter(setting, route, starts=None):
+def fitter(setting, route, **options):
     def call(rows, weights, mask, design):
         means = {"free": None, "known": np.zeros(setting.d)}
         mean = mvn.Linear(design) if setting.mean == "linear" else means[setting.mean]
@@ -101,14 +103,14 @@ def fitter(setting, route, starts=None):
             weights=weights if setting.weighted else None,
             mask=mask if setting.gaps else None,
             throw=False,
-            starts=starts,
+            **options,
             **objectives.OPTIONS[setting.objective],
         )
 
     def read(fit):
         status = fit.status.value if route.is_eager else fit.status
         estimates = {"mean": fit.mean, "cov": fit.cov, "params": fit.params}
-        ending = {"status": status, "value": fit.log_likelihood}
+        ending = {"status": status, "value": fit.log_likelihood, "steps": fit.steps}
         maxima = np.array([(peak.log_likelihood, peak.starts) for peak in fit.maxima])
         return estimates | ending | {"maxima": maxima}
 
@@ -119,11 +121,20 @@ def status_of(answer):
     return mvn.Status(int(answer["status"]))
 
 
+def converges_with_more_steps(setting, job):
+    """Which is what the error of `out of steps` advises."""
+    patient = fitter(setting, Route("host", np.float64), starts=1, max_steps=MANY_STEPS)
+    answer = patient(**job.arrays())
+    return status_of(answer) == "converged" and answer["steps"] > DEFAULT_MAX_STEPS
+
+
 def assert_status_is_true(setting, job, status, dtype):
     growth = job.amplification(FAMILIES[setting.subject].mixed_units)
     if status != "converged":
-        # A user's parameters may have to follow a narrow, curved valley, which takes many steps.
-        is_slow = status == "out of steps" and setting.subject == "own"
+        # Parameters may have to follow a narrow, curved valley, which takes many steps.
+        is_slow = status == "out of steps" and (
+            setting.subject == "own" or converges_with_more_steps(setting, job)
+        )
         limit = WELL_CONDITIONED[np.float32 if is_slow else dtype]
         assert growth > limit, f"{status}, at an amplification of {growth:.1e}"
     if status == "no maximum":
@@ -167,7 +178,7 @@ def is_lottery(setting, job, wanted, loss, limit):
     """
     if not len(wanted["maxima"]):  # it took only one start
         return False
-    survey = fitter(setting, Route("host", np.float64), SURVEYED_STARTS)(**job.arrays())
+    survey = fitter(setting, Route("host", np.float64), starts=SURVEYED_STARTS)(**job.arrays())
     n, (heights, starts) = job.sample.weights.sum(), survey["maxima"].T
     lower, higher = sorted(wanted["maxima"][0, 0] - n * np.array([0, loss]))
     missing_higher = starts[heights < higher - n * limit].sum()
