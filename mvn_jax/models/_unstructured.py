@@ -77,7 +77,9 @@ def moment_step(explained: RowMap, gradient: Step, rate: Scalar) -> Step:
 
 
 def _is_nearly_singular(scale_tril: Matrix) -> Scalar:
-    return rounding.amplification(scale_tril, linalg.row_norms(scale_tril)) > _NEARLY_SINGULAR
+    """A float32 climb cannot come that near, so for it a fifth of the way to its limit counts."""
+    near = min(_NEARLY_SINGULAR, 0.2 / rounding.singularity_limit(scale_tril.dtype))
+    return rounding.amplification(scale_tril, linalg.row_norms(scale_tril)) > near
 
 
 def _stretch(scale_tril: Matrix, step: Matrix) -> Matrix:

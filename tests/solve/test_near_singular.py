@@ -11,6 +11,8 @@ import mvn_jax as mvn
 from benchmarks import fitters
 from benchmarks.data import autoregressive, with_gaps
 from mvn_jax import models
+from mvn_jax._kernels import rounding
+from mvn_jax.models import _unstructured
 
 
 def lags(d):
@@ -61,6 +63,13 @@ def test_a_precision_that_grows_without_end_is_no_maximum(d, seed):
     """The direction in which it grows has less information than rounding leaves of the others."""
     fit = mvn.fit(one_hot(200, d, seed), models.graphical(lags(d) > 0), max_steps=150, throw=False)
     assert fit.status == "no maximum"
+
+
+def test_float32_can_come_near_enough_to_a_singular_matrix_to_distrust_flatness():
+    within_reach = np.array([[1, 0], [1, 2 * rounding.singularity_limit(np.float32)]])
+    assert _unstructured._is_nearly_singular(within_reach.astype(np.float32))
+    assert not _unstructured._is_nearly_singular(within_reach)
+    assert not _unstructured._is_nearly_singular(np.float32([[1, 0], [1, 0.1]]))
 
 
 class Jittery(NamedTuple):
