@@ -105,7 +105,7 @@ def _tile_moments(tiles: list[Array], weights: Array | None, whitener: Array | N
     def product(i: int, j: int) -> Array:
         if j > i:
             return product(j, i).mT
-        return lax.optimization_barrier(jnp.matmul(left[i].mT, right[j], precision="highest"))
+        return lax.optimization_barrier(left[i].mT @ right[j])
 
     products = [[product(i, j) for j in range(count)] for i in range(count)]
     return jnp.block([*products, [total[:, None] for total in totals]]).sum(axis=0)

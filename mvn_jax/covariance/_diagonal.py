@@ -47,9 +47,10 @@ class Diagonal(Marginalizing):
         xp, variances = namespace(self), self.variances
         dtype = xp.result_type(variances, float)
         large = dtype.type(2.0 ** (np.finfo(dtype).maxexp // 4))  # it scales without rounding
-        shrink = xp.where(variances > large, 1 / large, 1)
-        precisions, _ = reciprocal_and_log(variances * shrink**2)
-        return _Reciprocal(shrink, precisions, reciprocal_and_log(variances)[1])
+        is_huge = variances > large
+        shrink = xp.where(is_huge, 1 / large, 1)
+        precisions, logs = reciprocal_and_log(variances * shrink**2)
+        return _Reciprocal(shrink, precisions, xp.where(is_huge, logs + 2 * np.log(large), logs))
 
     def prepared_for_gaps(self) -> Marginalizing:
         return self.prepared()

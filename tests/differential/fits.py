@@ -130,13 +130,12 @@ def converges_with_more_steps(setting, job):
 
 def assert_status_is_true(setting, job, status, dtype):
     growth = job.amplification(FAMILIES[setting.subject].mixed_units)
-    if status != "converged":
+    if status != "converged" and not growth > WELL_CONDITIONED[dtype]:
         # Parameters may have to follow a narrow, curved valley, which takes many steps.
-        is_slow = status == "out of steps" and (
+        may_be_slow = status == "out of steps" and growth > WELL_CONDITIONED[np.float32]
+        assert may_be_slow and (
             setting.subject == "own" or converges_with_more_steps(setting, job)
-        )
-        limit = WELL_CONDITIONED[np.float32 if is_slow else dtype]
-        assert growth > limit, f"{status}, at an amplification of {growth:.1e}"
+        ), f"{status}, at an amplification of {growth:.1e}"
     if status == "no maximum":
         stored = np.finfo(setting.route.dtype).eps
         assert growth * stored > 1e-3, f"no maximum, at an amplification of {growth:.1e}"

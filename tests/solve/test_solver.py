@@ -125,6 +125,7 @@ def test_factors_that_are_hardly_there_get_more_starts():
         assert sum(maximum.starts for maximum in fit.maxima) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_default_starts_find_a_maximum_that_one_start_misses():
     model, gains = mvn.models.factor(2), []
